@@ -1,0 +1,138 @@
+"""What an adapter must say. Dotted names are relative to the framework's dataloader module."""
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable, Dict, Optional, Sequence, Tuple
+
+
+def locate(module: "Any", dotted: str) -> "Tuple[Any, str]":
+    *path, name = dotted.split(".")
+    for step in path:
+        module = getattr(module, step)
+    return module, name
+
+
+def code_of(function: "Any") -> "Any":
+    while hasattr(function, "__wrapped__"):  # a profiler's or a tracer's patch
+        function = function.__wrapped__
+    return getattr(function, "__code__", None)
+
+
+class Layout:
+    name = ""  # as in compat_matrix.yaml
+    gate = ""  # the class whose constructor starts the workers
+    pooled = False  # whether that is a loader with a `multiprocessing.Pool`, not an iterator
+
+    # The seams, in the main process.
+    context_global: "Optional[str]" = None  # or else the loader has `multiprocessing_context`
+    default_context = "multiprocessing"
+    queue_classes: "Sequence[str]" = ()  # that the module makes without a context
+    signal_global: "Optional[str]" = None  # `signal`, where the constructor must not use it
+    pin_loop: "Optional[str]" = None  # its first two arguments are its input and its output
+    sigchld_calls: "Sequence[str]" = ()  # the first comes right after the last worker has started
+    shared_index_queue = False
+    index_queues_first = False
+
+    # The iterator's methods and attributes.
+    shutdown = "_shutdown_workers"
+    reset: "Optional[str]" = None
+    data_queue = shutdown_flag = pin_thread = ""
+    pids_flag: "Optional[str]" = None
+
+    # The worker.
+    worker_loop = ""
+    worker_arguments: "Sequence[str]" = ()  # how the names of its first arguments begin
+    native_handlers: "Optional[Tuple[str, str]]" = None  # module and name of what installs them
+    stop_message: "Any" = None
+
+    @classmethod
+    def mismatch(cls, module: "Any") -> "Optional[str]":
+        """Why the module does not have this layout, or None if it does."""
+        methods = () if cls.pooled else ("__next__", cls.shutdown, "__del__")
+        seams = (cls.context_global, cls.signal_global, cls.pin_loop, cls.worker_loop)
+        names = (cls.gate, *(f"{cls.gate}.{name}" for name in methods), *seams)
+        for dotted in filter(None, (*names, *cls.queue_classes, *cls.sigchld_calls)):
+            try:
+                getattr(*locate(module, dotted))
+            except AttributeError:
+                return f"{dotted} is missing"
+        code = code_of(vars(getattr(module, cls.gate)).get("__init__"))
+        for name in cls.constructor_names():
+            if code is None or name not in code.co_names:
+                return f"{cls.gate}.__init__ does not use {name}"
+        code = code_of(getattr(*locate(module, cls.worker_loop)))
+        found = code.co_varnames[: code.co_argcount] if code else ()
+        expected = cls.worker_arguments
+        if len(found) < len(expected) or not all(map(str.startswith, found, expected)):
+            return f"{cls.worker_loop} does not take ({', '.join(expected)}, ...)"
+        return None
+
+    @classmethod
+    def constructor_names(cls) -> "Sequence[str]":
+        names = ("Process", cls.data_queue, cls.shutdown_flag, cls.pin_thread, cls.pids_flag)
+        return [*filter(None, names), cls.context_global or "multiprocessing_context"]
+
+    @classmethod
+    def uses_workers(cls, args: "Sequence[Any]", kwargs: "Dict[str, Any]") -> bool:
+        return cls.worker_count(args, kwargs) > 0
+
+    @classmethod
+    def loader(cls, args: "Sequence[Any]", kwargs: "Dict[str, Any]") -> "Any":
+        return args[0] if args else kwargs.get("loader")
+
+    @classmethod
+    def worker_count(cls, args: "Sequence[Any]", kwargs: "Dict[str, Any]") -> int:
+        return getattr(cls.loader(args, kwargs), "num_workers", 0)
+
+    @classmethod
+    def pins(cls, args: "Sequence[Any]", kwargs: "Dict[str, Any]") -> bool:
+        """Whether a pin thread may run."""
+        return bool(getattr(cls.loader(args, kwargs), "pin_memory", False))
+
+    @classmethod
+    def restart_arguments(cls, loader: "Any") -> "Tuple[Any, ...]":
+        """The constructor's arguments, to give a persistent iterator new workers."""
+        return (loader,)
+
+    @classmethod
+    def overrides(cls, base: "Any", keeps_batch: "Callable[[Any], bool]") -> "Dict[str, Any]":
+        """Further methods for an iterator of ours."""
+        return {}
+
+    @classmethod
+    def read_from(cls, iterator: "Any", pinned: "Any") -> None:
+        """Have the iterator wait on our queue for what the pin thread puts out."""
+        setattr(iterator, cls.data_queue, pinned)
+
+    @classmethod
+    def after_init(cls, iterator: "Any") -> None:
+        pass
+
+    @classmethod
+    def is_timeout(cls, error: BaseException) -> bool:
+        return False
+
+    @classmethod
+    def rank(cls) -> "Optional[int]":
+        return None
+
+    @classmethod
+    def shares_by_file(cls) -> bool:
+        """Whether a batch that nobody unpickles leaves files in shared memory."""
+        return False
+
+    @classmethod
+    def indices(cls, task: "Any") -> "Any":
+        return task
+
+    @classmethod
+    def with_indices(cls, task: "Any", indices: "Any") -> "Any":
+        return indices
+
+    @classmethod
+    def sample_probe(cls, args: "Sequence[Any]") -> "Callable[[], bool]":
+        """From the worker loop's arguments, a function to call after `worker_init_fn`.
+
+        It says whether the framework's own code, and no other, loops over a batch's indices.
+        """
+        return lambda: True

@@ -1,0 +1,47 @@
+"""torchdata's `StatefulDataLoader`: torch's layout, with a worker loop and tasks of its own."""
+
+from .torch import Torch13
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable, Dict, Tuple
+
+
+class Stateful(Torch13):
+    name = "torchdata-0.8"
+    gate = "_StatefulMultiProcessingDataLoaderIter"
+    worker_loop = "_worker_loop"
+
+    @classmethod
+    def restart_arguments(cls, loader: "Any") -> "Tuple[Any, ...]":
+        return loader, None
+
+    @classmethod
+    def overrides(cls, base: "Any", keeps_batch: "Callable[[Any], bool]") -> "Dict[str, Any]":
+        """A checkpoint must not count a batch that an interrupt kept the program from getting."""
+
+        def _next_data(self: "Any") -> "Any":
+            self._torchfix_before = self._snapshot, self._num_yielded, self._finished
+            return base._next_data(self)
+
+        def state_dict(self: "Any") -> "Any":
+            now = self._snapshot, self._num_yielded, self._finished
+            try:
+                if keeps_batch(self):
+                    self._snapshot, self._num_yielded, self._finished = self._torchfix_before
+                return base.state_dict(self)
+            finally:
+                self._snapshot, self._num_yielded, self._finished = now
+
+        return {"_next_data": _next_data, "state_dict": state_dict}
+
+    @classmethod
+    def indices(cls, task: "Any") -> "Any":
+        return task[0]
+
+    @classmethod
+    def with_indices(cls, task: "Any", indices: "Any") -> "Any":
+        return (indices, *task[1:])
+
+
+ADAPTERS: "Tuple[Any, ...]" = (Stateful,)

@@ -1,0 +1,1 @@
+"""Signals, processes, settings and the version table. Nothing here knows of torch."""

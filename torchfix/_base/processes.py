@@ -1,0 +1,117 @@
+"""What the system can tell about processes. Without /proc, each answer is simply "unknown"."""
+
+import os
+import select
+import signal
+from contextlib import suppress
+from multiprocessing import connection
+from typing import Any, Callable, Dict, List, Optional, Sequence
+
+PROC = "/proc"
+
+
+def read(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            return file.read().decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def stat(pid: int) -> List[str]:
+    """The fields of /proc/PID/stat from the state on: state, parent, group, session, ..."""
+    return read(f"{PROC}/{pid}/stat").rpartition(")")[2].split()
+
+
+def state(pid: int) -> str:
+    return "".join(stat(pid)[:1])
+
+
+def cpu_ticks(pid: int) -> int:
+    return sum(map(int, stat(pid)[11:13]))
+
+
+def waits_on_lock(pid: int) -> bool:
+    if "futex" in read(f"{PROC}/{pid}/wchan"):
+        return True
+    machine = os.uname().machine if hasattr(os, "uname") else ""
+    futex = {"x86_64": "202 ", "aarch64": "98 "}.get(machine, "unknown")
+    return read(f"{PROC}/{pid}/syscall").startswith(futex)  # some kernels hide wchan
+
+
+def thread_id() -> int:
+    """The kernel's id of this thread, or 0. `threading.get_native_id` needs Python 3.8."""
+    try:
+        return int(os.readlink(f"{PROC}/thread-self").rpartition("/")[2])
+    except OSError:
+        return 0
+
+
+def send(pid: int, signum: int) -> None:
+    with suppress(OSError):
+        os.kill(pid, signum)
+
+
+def kill_trees(roots: Sequence[int]) -> None:
+    """Kill these processes and their descendants.
+
+    One that has a session of its own is spared. That is `torch_shm_manager`, which must live to
+    remove the shared-memory files of the dead.
+    """
+    children: Dict[int, List[int]] = {}
+    with suppress(OSError):
+        for name in filter(str.isdigit, os.listdir(PROC)):
+            fields = stat(int(name))
+            if fields and fields[3] != name:
+                children.setdefault(int(fields[1]), []).append(int(name))
+    doomed = list(roots)
+    for pid in doomed:
+        doomed.extend(children.get(pid, ()))
+        send(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+
+
+def oom_kills() -> Optional[int]:
+    """How many processes the kernel has killed for memory in this process's cgroup."""
+    files = []
+    for line in read(f"{PROC}/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        for folder in (path, ""):  # a container sees its own cgroup at the root
+            if not controllers:
+                files.append(f"/sys/fs/cgroup{folder}/memory.events")
+            elif "memory" in controllers.split(","):
+                files.append(f"/sys/fs/cgroup/memory{folder}/memory.oom_control")
+    for file in files:
+        words = read(file).split()
+        if "oom_kill" in words:
+            return int(words[words.index("oom_kill") + 1])
+    return None
+
+
+def poller(*sources: Any) -> Callable[[Optional[float]], Sequence[Any]]:
+    """A function that waits some seconds for a source to be readable, and is truthy if one is."""
+    if not hasattr(select, "poll"):
+        return lambda seconds: connection.wait(sources, seconds)
+    poll = select.poll()  # kept, because `connection.wait` builds a selector for each call
+    for source in sources:
+        poll.register(source, select.POLLIN)
+    # Naming `sources` keeps their descriptors open, and so keeps those numbers from being reused.
+    return lambda seconds, _=sources: poll.poll(  # type: ignore[misc]
+        None if seconds is None else seconds * 1000
+    )
+
+
+def kill_on_hangup(pipe: Any, pid: int) -> bool:
+    """Have the kernel kill `pid` when this pipe's write end closes. False if it cannot.
+
+    Unlike a watcher, this needs no GIL. Unlike PR_SET_PDEATHSIG, it is not tied to the thread that
+    forked. Give each process its own pipe: before Linux 5.7, any closed end signals all readers.
+    """
+    try:
+        import fcntl
+
+        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, pid)
+        fcntl.fcntl(pipe, fcntl.F_SETFL, fcntl.fcntl(pipe, fcntl.F_GETFL) | os.O_ASYNC)
+    except (ImportError, AttributeError, OSError):
+        return False
+    return True

@@ -1,0 +1,85 @@
+"""The TORCHFIX_ environment variables. They are read anew for each iterator."""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import FrozenSet, Optional
+
+FIXES = ("interrupts", "shutdown", "pin_loop", "worker", "dead_worker", "stall_report")
+_YES = ("1", "true", "yes", "on", "y", "t")
+_NO = ("0", "false", "no", "off", "n", "f", "none")
+_WARNED = "_TORCHFIX_WARNED"
+
+
+class Settings:
+    def __init__(self) -> None:
+        self.fixes = frozenset(FIXES) - _disabled()
+        self.grace = _seconds("TORCHFIX_GRACE_SECONDS", 5.0)
+        self.stall = _seconds("TORCHFIX_STALL_SECONDS", 300.0)
+        self.start_method = _start_method()
+
+
+def read() -> Settings:
+    return Settings()
+
+
+def warn_once(message: str) -> None:
+    """Warn once for a whole job: spawned workers inherit the record through the environment."""
+    import warnings
+    import zlib
+
+    mark, given = f"{zlib.crc32(ascii(message).encode()):08x}", os.environ.get(_WARNED, "")
+    if mark in given.split():
+        return
+    os.environ[_WARNED] = f"{given} {mark}".strip()
+    try:
+        warnings.warn_explicit(message, RuntimeWarning, "torchfix", 0, module="torchfix")
+    except RuntimeWarning:  # `-W error` must not let a warning of ours end the program
+        print("torchfix:", message, file=sys.stderr)
+
+
+def _typed(name: str) -> str:
+    return os.environ.get(name, "").strip().strip("\"'").strip().lower()
+
+
+def _complain(name: str, problem: str) -> None:
+    warn_once(f"{name}={os.environ[name]!r} {problem}")
+
+
+def _disabled() -> "FrozenSet[str]":
+    words = _typed("TORCHFIX_DISABLE").replace("-", "_").replace(",", " ").split()
+    unknown = [word for word in words if word not in (*FIXES, *_YES, *_NO, "all")]
+    if unknown:
+        _complain(
+            "TORCHFIX_DISABLE",
+            f"has no meaning for {', '.join(unknown)}, which is ignored. "
+            f"Give 1, 0, or a comma-separated list of: {', '.join(FIXES)}",
+        )
+    return frozenset(FIXES if {*_YES, "all"}.intersection(words) else words)
+
+
+def _seconds(name: str, default: float) -> float:
+    text = _typed(name)
+    try:
+        seconds = float(text[:-1] if text.endswith("s") else text)
+        if 0 <= seconds < float("inf"):
+            return seconds
+    except ValueError:
+        pass
+    if text in _NO:
+        return 0.0
+    if text and text not in _YES:
+        _complain(name, f"is not a number of seconds (0 or more) or 'off'. Using {default:g}")
+    return default
+
+
+def _start_method() -> "Optional[str]":
+    text = _typed("TORCHFIX_START_METHOD")
+    valid = ("fork", "spawn", "forkserver") if hasattr(os, "fork") else ("spawn",)
+    if text in valid:
+        return text
+    if text and text not in (*_NO, "default"):
+        _complain("TORCHFIX_START_METHOD", f"is ignored. Give one of: {', '.join(valid)}")
+    return None

@@ -1,0 +1,291 @@
+"""Hold back the program's signal handlers while the main thread does something fragile.
+
+A handler can raise between any two bytecodes. Inside `run`, a relay stands in for each handler and
+only notes the signal. The handler runs at the next safe point (`wait`), when `run` ends, or after
+`PATIENCE`, whichever comes first. Relays never outlast `run`: frameworks save and restore
+handlers, and asyncio and trio look for Python's default one.
+"""
+
+import _signal  # type: ignore[import-not-found]  # `signal` adds 10 µs of enum lookups a call
+import _thread
+import os
+import signal
+import sys
+import threading
+import time
+from typing import Any, Callable, Dict, List, Optional, Tuple, TypeVar
+
+from . import signals
+
+T = TypeVar("T")
+PATIENCE = 0.25
+_WATCHED = tuple(reversed(signals.GROUP + signals.existing("SIGALRM", "SIGBREAK")))
+_SIGINT = int(signal.SIGINT)
+_sigaction = signals.libc and signals.libc.sigaction
+_actions = {signum: signals.new_action() for signum in _WATCHED}
+
+# Only the main thread changes any of this.
+_owners: List[object] = []  # one for each `run` under way, outermost first
+_swapped: List[Tuple[int, "_Relay"]] = []
+_pending: Dict[int, Callable[..., Any]] = {}
+_timer: Optional["_Timer"] = None
+_safe = False
+_last_ctrl_c_handler: Any = signal.default_int_handler
+_last_look = 0.0
+_last_handled: Dict[int, float] = {}
+tears = 0  # how many handlers have raised outside a safe point, after `PATIENCE`
+
+
+def run(owner: object, function: Callable[..., T], *args: Any) -> T:
+    """Call `function`, shielded. `owner` stands for the state that it keeps whole."""
+    if not on_main_thread():
+        return function(*args)
+    depth = len(_owners)
+    try:
+        _owners.append(owner)
+        if not depth:
+            _swap()
+        return function(*args)
+    finally:
+        try:
+            _leave(depth)
+        finally:
+            # A handler that was already back in place may have cut that short.
+            if len(_owners) > depth or _pending:
+                _leave(depth)
+
+
+def wait(owner: object, block: Callable[..., T], *args: Any) -> T:
+    """Call `block` at a point where an exception leaves `owner` whole, so handlers run at once."""
+    global _safe
+    # A loader inside another's sampler waits in the middle of the outer one's bookkeeping.
+    if not _owners or _owners.count(owner) < len(_owners) or not on_main_thread():
+        return block(*args)
+    try:
+        _safe = True
+        if _pending:
+            _interrupt(sys._getframe())
+        return block(*args)
+    finally:
+        _safe = False
+
+
+def hand_over(owner: object, heir: object) -> None:
+    if _owners and _owners[-1] is owner:
+        _owners[-1] = heir
+
+
+def on_main_thread() -> bool:
+    return _thread.get_ident() == threading.main_thread().ident
+
+
+def is_handled(signum: int) -> bool:
+    """Whether the program handles or ignores this signal. Any thread may ask."""
+    # A handler often restores the default, for a second signal, before we hear of the first.
+    recently = _last_look - _last_handled.get(signum, float("-inf")) < 1
+    return recently or not signals.has_default_action(signum)
+
+
+def ctrl_c_raises() -> bool:
+    """Whether a SIGINT that came just now meant `KeyboardInterrupt`. Any thread may ask."""
+    handler = _signal.getsignal(_SIGINT)
+    if not callable(handler):  # Lightning and ipykernel ignore SIGINT right after one
+        handler = _last_ctrl_c_handler
+    if isinstance(handler, _Relay):
+        handler = handler.handler
+    return handler is signal.default_int_handler
+
+
+def runs_handler(frame: Any) -> bool:
+    """Whether this frame is the one from which we call the program's handlers."""
+    return frame.f_code is _deliver.__code__
+
+
+def forget() -> None:
+    """For a child that was forked inside `run`."""
+    global _safe, _timer
+    _pending.clear()
+    _safe, _timer = False, None
+    _restore()
+    _owners.clear()
+
+
+class _Relay:
+    def __init__(self, handler: Any) -> None:
+        self.handler = handler
+
+    def __call__(self, signum: int, frame: Any) -> None:
+        global _timer
+        if not _owners:  # someone (pdb) saved this relay, and has put it back
+            if callable(self.handler):
+                self.handler(signum, frame)
+            return
+        if not (_timer and _timer.has_sent(signum)) and callable(self.handler):
+            _pending[signum] = self.handler
+        if _safe or (_timer is not None and _timer.due <= time.monotonic()):
+            _interrupt(frame)
+        elif _timer is None:
+            _timer = _Timer()
+
+
+class _Timer:
+    """Breaks into the main thread after `PATIENCE`, as its sampler may block for ever."""
+
+    def __init__(self) -> None:
+        self.due = time.monotonic() + PATIENCE
+        self._signum, self._sent = _SIGINT, False
+        if signals.NUDGE and signals.has_default_action(signals.NUDGE):
+            # Not the same signal again: asyncio would count it, through its wake-up descriptor.
+            self._signum, relay = int(signals.NUDGE), _Relay(_signal.SIG_DFL)
+            _swapped.append((self._signum, relay))
+            _signal.signal(self._signum, relay)
+        self._over, self._firing = _thread.allocate_lock(), _thread.allocate_lock()
+        self._over.acquire()
+        self._cancelled = False
+        if self._signum in dict(_swapped):
+            _start_thread(self._run, _thread.get_ident())
+
+    def _run(self, main: int) -> None:
+        if not self._over.acquire(True, PATIENCE):
+            with self._firing:
+                if not self._cancelled:
+                    self._sent = True
+                    send_to_thread(main, self._signum)
+
+    def has_sent(self, signum: int) -> bool:
+        sent, self._sent = self._sent and signum == self._signum, False
+        return sent
+
+    def cancel(self) -> None:
+        if not self._cancelled:
+            self._cancelled, self.due = True, float("inf")
+            with self._firing:  # a signal that is on its way must still find its relay
+                self._over.release()
+
+
+def send_to_thread(ident: int, signum: int) -> None:
+    if hasattr(signal, "pthread_kill"):
+        signal.pthread_kill(ident, signum)
+    else:
+        _thread.interrupt_main()
+
+
+def _start_thread(function: Callable[..., None], *args: Any) -> None:
+    try:
+        _thread.start_new_thread(function, args)  # `threading` takes locks that we may interrupt
+    except RuntimeError:  # the interpreter is shutting down
+        pass
+
+
+def _swap() -> None:
+    global _last_ctrl_c_handler, _last_look
+    _last_look = time.monotonic()
+    for signum in _WATCHED:
+        handler = _signal.getsignal(signum)
+        if callable(handler):
+            if type(handler) is _Relay:
+                handler = handler.handler
+            relay = _Relay(handler)
+            _last_handled[signum] = _last_look
+            if _sigaction:
+                _sigaction(signum, None, _actions[signum])
+            _swapped.append((signum, relay))
+            _set_handler(signum, relay)
+    _last_ctrl_c_handler = handler  # SIGINT comes last
+
+
+def _restore() -> None:
+    while _swapped:
+        signum, relay = entry = _swapped[-1]
+        current = _signal.getsignal(signum)
+        if current is relay or current is relay.handler:
+            _set_handler(signum, relay.handler)
+        _swapped.remove(entry)
+
+
+def _set_handler(signum: int, handler: Any) -> None:
+    _signal.signal(signum, handler)
+    # That also overwrote any native handler chained in front of Python's (polars,
+    # `faulthandler.register`), and the flags that asyncio sets.
+    if _sigaction and signum in _actions:
+        _sigaction(signum, _actions[signum], None)
+
+
+def _stand_down() -> None:
+    global _timer
+    if _timer is not None:
+        _timer.cancel()
+    _restore()
+    while _timer is not None:  # a signal came meanwhile, to a relay that was still in place
+        timer, _timer = _timer, None
+        timer.cancel()
+        _restore()
+
+
+def _leave(depth: int) -> None:
+    if depth:
+        del _owners[depth:]
+        return
+    _stand_down()
+    _owners.clear()
+    if _pending:
+        _deliver(sys._getframe())
+
+
+def _interrupt(frame: Any) -> None:
+    """Run the handlers from inside `run`, and show them the program's own signal set-up."""
+    global _safe, tears
+    safe, _safe, owners = _safe, False, _owners[:]
+    try:
+        try:
+            _leave_for_handlers(frame)
+        finally:
+            _owners[:] = owners
+            _restore()
+            _swap()
+    except BaseException:
+        tears += not safe
+        raise
+    _safe = safe
+    if safe and _pending:
+        _interrupt(frame)
+
+
+def _leave_for_handlers(frame: Any) -> None:
+    _stand_down()
+    _owners.clear()
+    _deliver(frame)
+
+
+def _deliver(frame: Any) -> None:
+    if _pending:
+        signum = next(iter(_pending))
+        handler = _pending.pop(signum)
+        try:
+            handler(signum, frame)
+        finally:
+            _deliver(frame)
+
+
+def raise_soon(error: BaseException) -> None:
+    """Raise what a finalizer caught from a handler, and cannot raise, once it has returned."""
+
+    def deliver(signum: int, frame: Any) -> None:
+        _signal.signal(signum, _signal.SIG_DFL)
+        raise error.with_traceback(None)
+
+    def send(main: int, signum: int) -> None:
+        time.sleep(0.001)
+        send_to_thread(main, signum)
+
+    if signals.NUDGE and signals.has_default_action(signals.NUDGE):
+        _signal.signal(signals.NUDGE, _Relay(deliver))
+        _start_thread(send, _thread.get_ident(), signals.NUDGE)
+    elif isinstance(error, KeyboardInterrupt):
+        _start_thread(send, _thread.get_ident(), _SIGINT)
+    else:
+        raise error
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: forget() if _owners else None)

@@ -1,0 +1,1 @@
+"""Policy, written once for every framework and release. docs/architecture.md is the map."""

@@ -1,0 +1,93 @@
+"""One call from the program into a loader: its signals, its errors and its traceback."""
+
+import os
+import time
+from _thread import get_ident
+from contextlib import suppress
+from inspect import CO_GENERATOR
+from typing import Any, Callable, Optional
+
+from .._base import shield
+from . import stall
+from .crew import Crew, Ended
+
+_LIBRARIES = ("torchfix.", "torch.utils.data.", "torch._utils", "torchdata.", "mxnet.gluon.data.")
+_TORN = (
+    "This DataLoader iterator cannot go on: {} had to be raised in the middle of its bookkeeping, "
+    "as its sampler or a worker's start would not return. Call iter() on the loader again."
+)
+
+
+def shielded(crew: Crew, function: Callable[..., Any], *args: Any) -> Any:
+    return shield.run(crew, function, *args) if "interrupts" in crew.fixes else function(*args)
+
+
+def attend(crew: Crew, function: Callable[..., Any], *args: Any) -> Any:
+    """Call into the framework, with the keeper watching."""
+    if crew.error or crew.pid != os.getpid():
+        raise crew.failure()
+    outer, tears = crew.call, shield.tears
+    crew.call, crew.waited = (get_ident(), time.monotonic()), 0.0
+    try:
+        return function(*args)
+    except BaseException as error:
+        crew.call = outer
+        if isinstance(error, KeyboardInterrupt):
+            note_interrupt(crew)
+            stall.on_ctrl_c(crew)
+        if shield.tears != tears and shield.on_main_thread():
+            crew.release(_TORN.format(type(error).__name__))
+            raise
+        # torch's own checks can trip over a crew that has just ended. The cause is the news.
+        tripped = crew.error and isinstance(error, (AssertionError, RuntimeError, ValueError))
+        if not tripped and not isinstance(error, Ended):
+            if crew.layout.is_timeout(error):
+                stall.on_timeout(crew, error)
+            raise
+        tidy(error)
+    finally:
+        crew.call = outer
+    raise crew.failure()
+
+
+def note_interrupt(crew: Crew) -> None:
+    crew.interrupted, crew.interrupted_at = True, time.monotonic()
+
+
+def tidy(error: BaseException, crew: Optional[Crew] = None) -> BaseException:
+    """Empty the libraries' frames, so that a kept traceback does not keep the iterator."""
+    if crew is not None and isinstance(error, KeyboardInterrupt):
+        note_interrupt(crew)
+    shown, program_ran = None, False
+    trace = error.__traceback__
+    while trace is not None:
+        module = _module(trace.tb_frame)
+        if shown is None and not module.startswith("torchfix."):
+            shown = trace
+        program_ran |= not module.startswith(_LIBRARIES)
+        trace = trace.tb_next
+    link: Optional[BaseException] = error
+    for _ in range(8):  # a chain can be a loop
+        if link is not None:
+            _clear(link.__traceback__)
+            link = link.__cause__ or link.__context__
+    # For a Ctrl-C, the libraries' frames say nothing. A slow sampler's frames do.
+    plain_ctrl_c = isinstance(error, KeyboardInterrupt) and not program_ran
+    return error.with_traceback(None if plain_ctrl_c else shown)
+
+
+def _module(frame: Any) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _clear(trace: Any) -> None:
+    while trace is not None:
+        frame, trace = trace.tb_frame, trace.tb_next
+        # Its callers too: those that returned normally are in no traceback, but it holds them.
+        with suppress(RuntimeError):  # from here up they are still running
+            while frame is not None and _module(frame).startswith(_LIBRARIES):
+                caller = frame.f_back
+                if not frame.f_code.co_flags & CO_GENERATOR:  # clearing that would close it
+                    frame.clear()
+                    frame.f_locals  # noqa: B018 - refreshes the copy that a tracer has made
+                frame = caller

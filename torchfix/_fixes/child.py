@@ -1,0 +1,112 @@
+"""The main process's handle on one worker."""
+
+import os
+import socket
+import threading
+import time
+from contextlib import suppress
+from multiprocessing import Pipe, connection
+from typing import Any, Callable, Optional
+
+from .._base import board, processes, signals
+from . import worker_signals
+
+TO_ANSWER = 0.25  # a worker that has not begun to unwind by then is stuck in native code
+TO_CLEAN_UP = 2.0  # for `finally` blocks that have begun
+
+
+class Child:
+    def __init__(self, number: int, row: Any, wake_keeper: Callable[[], None]) -> None:
+        self.number, self.row, self._wake_keeper = number, row, wake_keeper
+        self.process: Any = None
+        self.pid = 0  # until it has started
+        self.retired = False  # the framework has told it to exit
+        self.gone = False
+        self.exit_code: Optional[int] = None
+        self.ordered_at: Optional[float] = None
+        self.killed = False
+        self.ctrl_c_count = 0
+        self.channel, self.far_channel = socket.socketpair()
+        self.channel.setblocking(False)
+        self.far_channel.setblocking(False)
+        self.far_lifeline, self.lifeline = Pipe(duplex=False)
+        self._parent = os.getpid()
+        self._lock = threading.RLock()
+
+    def adopt(self) -> None:
+        """Take charge of the process, once it has started."""
+        popen = self.process._popen
+        if os.name == "posix":
+            # Not on the Process: multiprocessing's exit hook calls these on its Popen.
+            popen.poll, popen.terminate = self._poll, self._terminate
+        self.far_channel.close()
+        self.far_lifeline.close()
+        self.pid = self.process.pid
+
+    def has_exited(self) -> bool:
+        self.exit_code = self.process._popen.poll()
+        if self.exit_code is None and os.name == "posix":
+            try:
+                os.kill(self.pid, 0)
+            except OSError:  # reaped behind our back: by psutil, or as SIGCHLD is ignored
+                time.sleep(0.01)  # a fork server reaps first, and tells the status after
+                self.exit_code = self.process._popen.poll()
+                return True
+        return self.exit_code is not None
+
+    def order(self, order: int) -> None:
+        """Tell the worker to unwind or to die. The keeper repeats that, and then kills it."""
+        if self.ordered_at is None and not self.gone:
+            self.row[board.ORDER], self.ordered_at = order, time.monotonic()
+
+    def nudge(self) -> None:
+        if self.row[board.STATE] < board.LEAVING:
+            if signals.NUDGE:
+                processes.send(self.pid, signals.NUDGE)
+            else:
+                self.ask(worker_signals.ASK_UNWIND)
+
+    def ask(self, request: bytes) -> None:
+        with suppress(OSError):
+            self.channel.send(request)
+
+    def is_overdue(self, now: float) -> bool:
+        assert self.ordered_at is not None
+        state = self.row[board.STATE]
+        if state < board.INITIALIZING:  # still importing, with nothing of the dataset's to lose
+            return True
+        return now - self.ordered_at >= (TO_CLEAN_UP if state == board.LEAVING else TO_ANSWER)
+
+    def close(self) -> None:
+        for end in (self.channel, self.far_channel, self.lifeline, self.far_lifeline):
+            end.close()  # type: ignore[attr-defined]
+
+    def let_go(self) -> None:
+        """Break the cycles through the process, for programs that turn the collector off."""
+        self.close()
+        self.row = self._wake_keeper = None  # type: ignore[assignment]
+        if self.process is not None:
+            vars(self.process).pop("start", None)
+            for name in ("poll", "terminate") if self.pid else ():
+                vars(self.process._popen).pop(name, None)
+
+    def _poll(self, flag: int = getattr(os, "WNOHANG", 0)) -> Optional[int]:
+        # Of two threads that reap at once, the loser takes the process for alive. The keeper is
+        # one, and a program that calls `join` or `is_alive` is the other.
+        popen = self.process._popen
+        while os.getpid() == self._parent:
+            with self._lock:
+                code: Optional[int] = type(popen).poll(popen, os.WNOHANG)
+            if code is not None or flag == os.WNOHANG or self.gone:
+                return code
+            if connection.wait([popen.sentinel], 0.05):
+                time.sleep(0.0005)  # the sentinel closes a moment before the exit is complete
+        return None
+
+    def _terminate(self) -> None:
+        # SIGTERM would not do: the worker leaves that to the main process.
+        wake = self._wake_keeper
+        if os.getpid() == self._parent and wake is not None:
+            with suppress(TypeError):  # the keeper has just let go of the row
+                self.order(board.UNWIND)
+            wake()

@@ -1,0 +1,169 @@
+"""A crew: one iterator's workers, with all that they share and the one place where it waits.
+
+It never holds the iterator, so that dropping the iterator can release it.
+"""
+
+import os
+import tempfile
+import time
+from contextlib import suppress
+from multiprocessing import Pipe, util
+from queue import Empty
+from typing import Any, Callable, Dict, List, Optional, Tuple
+
+from .._base import board, processes, shield
+from .._base.settings import Settings
+from .child import Child
+
+NOTHING: Any = object()
+# A signal that comes just before a system call, or to another thread, does not end that call.
+SLICE = 0.25
+
+
+class Ended(BaseException):
+    """Comes out of a wait when the crew has ended. torch would replace an `Exception`."""
+
+
+class Crew:
+    def __init__(self, layout: Any, settings: Settings, size: int, method: str) -> None:
+        self.layout, self.settings, self.fixes = layout, settings, settings.fixes
+        self.size, self.method = size, method
+        self.pid = os.getpid()
+        self.children: List[Child] = []
+        self.queues: List[Any] = []
+        self.inbox: Any = None
+        self.pinned: Any = None
+        self.pin_thread: Any = None
+        self.keeper: Any = None
+        self.building = True
+        self.starting: Optional[int] = None  # the worker whose `start()` is under way
+
+        self.released_at: Optional[float] = None
+        self.error: Optional[str] = None  # why `next()` must fail from now on
+        self.interrupted = False
+        self.interrupted_at = float("-inf")  # when a call into the iterator last saw that
+        self.hurried = False  # skip the grace
+        self.exiting = False
+
+        self.kept: Any = NOTHING  # what `next()` has made but not handed out
+        self.redo_reset: Any = None  # a weak reference to the loader, while a reset is cut short
+        self.call: Optional[Tuple[int, float]] = None  # thread and start of the call under way
+        self.waited = 0.0  # in that call
+        self.owed: Dict[int, Tuple[int, Any]] = {}  # batch: worker, task
+        self.acknowledgements = 0  # that workers still owe, for a persistent loader's reset
+
+        explains = "stall_report" in self.fixes
+        self.oom_kills = processes.oom_kills() if explains else None
+        self.board: Any = board.Board(size)
+        self.stop, self._stop = Pipe(duplex=False)  # rung once, and then readable for good
+        self.bell, self._bell = Pipe(duplex=False)  # wakes the keeper
+        self._rung = False
+        self.folder = _make_folder()
+
+    def add_child(self) -> Child:
+        child = Child(len(self.children), self.board.row(len(self.children)), self.wake_keeper)
+        self.children.append(child)
+        return child
+
+    def stack_file(self, child: Child) -> Optional[str]:
+        if self.folder and "stall_report" in self.fixes:
+            return os.path.join(self.folder, f"stack-{child.number}")
+        return None
+
+    def release(self, error: Optional[str] = None, hurry: bool = False) -> None:
+        """Tell everyone to stop. This takes no lock and does not wait, so anything may call it."""
+        if self.pid != os.getpid():
+            return
+        if error and not self.error:
+            self.error = error
+        self.hurried |= hurry
+        if self.released_at is None:
+            self.released_at = time.monotonic()
+            for child in self.children:
+                with suppress(TypeError):  # the keeper has already let go of the row
+                    child.row[board.STOP] = 1
+            _ring(self._stop)
+            if self.pinned is not None:
+                self.pinned.wake()
+        self.wake_keeper()
+
+    def wake_keeper(self) -> None:
+        if not self._rung:  # or the pipe could fill up while no keeper runs
+            self._rung = True
+            _ring(self._bell)
+
+    def answer_bell(self) -> None:
+        self.bell.recv_bytes()
+        self._rung = False
+
+    def wait(self, ready: Callable[[float], Any], timeout: Optional[float]) -> None:
+        """Call `ready(seconds)` until it is truthy. Signal handlers may raise from here."""
+        waited = 0.0
+        while True:
+            self.check()
+            seconds = SLICE if timeout is None else max(0.0, min(SLICE, timeout - waited))
+            start = time.monotonic()
+            if shield.wait(self, ready, seconds):
+                return
+            # Any more than that was a pause: Ctrl-Z, a debugger, the program's own handler.
+            spent = min(time.monotonic() - start, seconds + 0.05)
+            waited += spent
+            self.waited += spent
+            if timeout is not None and waited >= timeout:
+                raise Empty
+            self.wake_keeper()  # a dead worker's forked child can hide the death from it
+
+    def check(self) -> None:
+        if self.released_at is not None or self.pid != os.getpid():
+            # Only a call of ours can turn Ended into an error, and a subclass may go around them.
+            raise Ended if self.call else self.failure()
+
+    def failure(self) -> BaseException:
+        if self.pid != os.getpid():
+            return RuntimeError(
+                f"This DataLoader iterator belongs to process {self.pid}, and this is a fork of "
+                "it. Call iter() on the loader to get workers of this process's own."
+            )
+        if self.exiting and not shield.on_main_thread():
+            return SystemExit()  # ends a daemon thread without a traceback
+        return RuntimeError(self.error or "This DataLoader iterator has been shut down.")
+
+    def note_sent(self, worker: int, message: Any) -> None:
+        if type(message) is tuple:
+            self.owed[message[0]] = worker, message[1]
+        elif message is None:
+            self.children[worker].retired = True
+        else:
+            self.acknowledgements += 1
+
+    def note_received(self, message: Any) -> None:
+        key = message[0] if type(message) is tuple else message
+        if type(key) is int:
+            self.owed.pop(key, None)
+        elif key is not None:
+            self.acknowledgements -= 1
+            if not self.acknowledgements:
+                self.owed.clear()  # an exhausted iterable's worker never answers its last tasks
+
+    def let_go(self) -> None:
+        """Drop every descriptor. Threads that still use one keep it open until they are done."""
+        for child in self.children:
+            child.let_go()
+        self.queues, self.owed = [], {}
+        self.inbox = self.pinned = self.board = None
+        self.stop = self._stop = self.bell = self._bell = None  # type: ignore[assignment]
+
+
+def _ring(pipe: Any) -> None:
+    with suppress(OSError, AttributeError):  # closed, or already let go of
+        pipe.send_bytes(b"")
+
+
+def _make_folder() -> Optional[str]:
+    """The workers' temporary folder. A killed worker could not remove one of its own."""
+    # Newer Pythons avoid a TMPDIR that is too long for a socket's path.
+    base = getattr(util, "_get_base_temp_dir", lambda _: None)(tempfile)
+    try:
+        return tempfile.mkdtemp(prefix="pymp-", dir=base)
+    except OSError:
+        return None

@@ -1,0 +1,164 @@
+"""The keeper: one sleeping thread for each crew, which does all the waiting for workers.
+
+It hears the workers' signals, notices deaths and stalls, and ends a released crew. It starts with
+the crew because no thread can be started safely from a finalizer, or at all during exit.
+"""
+
+import shutil
+import signal
+import threading
+import time
+from contextlib import suppress
+from multiprocessing import connection
+from typing import Any, Callable, Dict, List, Optional
+
+from .._base import board, processes, shield, signals
+from . import deaths, stall
+from .child import Child
+from .crew import Crew
+
+REPEAT = 0.05  # between nudges, and between looks at workers that are on their way out
+UNKILLABLE = 5.0  # a process in uninterruptible sleep outlives SIGKILL; do not hang on it
+
+
+class Keeper:
+    def __init__(self, crew: Crew, on_done: Callable[[Crew], None]) -> None:
+        self._crew: Any = crew
+        self._on_done = on_done
+        self._thread: Optional[threading.Thread] = None
+        self._parking = False
+        self._watch: Any = stall.Watch(crew)
+        self._hung_up: Dict[Any, float] = {}  # source: when
+        self._ctrl_c_count = 0
+        self._nudged_at = float("-inf")
+        self.done = False
+
+    def start(self) -> None:
+        if self._thread is None:
+            thread = threading.Thread(target=self.run, name="torchfix-keeper", daemon=True)
+            thread.start()
+            self._thread = thread
+
+    def park(self) -> None:
+        """End the thread until the next `start`, so that none of ours runs during a fork."""
+        if self._thread is not None:
+            self._parking = True
+            self._crew.wake_keeper()
+            self._thread.join()
+            self._thread, self._parking = None, False
+
+    def join(self, seconds: float) -> bool:
+        if self._thread is not None:
+            self._thread.join(seconds)
+        elif not self.done:
+            time.sleep(min(seconds, 0.01))  # another thread is still starting this crew
+        return self.done
+
+    def run(self) -> None:
+        crew = self._crew
+        while not self._parking:
+            live = [child for child in crew.children if child.pid and not child.gone]
+            if crew.released_at is not None and not live and not crew.building:
+                return self._finish()
+            self._enforce(live)
+            self._listen(live)
+            if crew.released_at is None:
+                self._watch.look()
+            elif crew.inbox is not None:
+                crew.inbox.discard()
+
+    def _listen(self, live: List[Child]) -> None:
+        crew = self._crew
+        sources = {child.process.sentinel: child for child in live}
+        sources.update({child.channel: child for child in live})
+        waiting = [source for source in sources if source not in self._hung_up]
+        seconds = self._watch.interval()
+        if crew.released_at is not None or any(child.ordered_at for child in live):
+            seconds = REPEAT
+        hang_ups = [when for source, when in self._hung_up.items() if source in sources]
+        if hang_ups:  # the exit status follows in a moment, unless the dataset closed our socket
+            seconds = min(seconds, max(0.001, time.monotonic() - max(hang_ups)))
+        for source in connection.wait([crew.bell, *waiting], seconds):
+            if source is crew.bell:
+                crew.answer_bell()
+            elif type(source) is int or not self._hear(sources[source]):
+                self._hung_up[source] = time.monotonic()
+        for child in live:
+            if child.has_exited():
+                self._hear(child)
+                self._bury(child)
+
+    def _hear(self, child: Child) -> bool:
+        """Act on the signals that a worker reports. False if it has hung up."""
+        try:
+            reports = child.channel.recv(4096)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        for report in reports:
+            signum = report & ~board.CONFIRMED
+            if report == signal.SIGINT:
+                self._hear_ctrl_c(child)
+            elif signum in signals.GROUP and signum != signal.SIGINT:
+                ours = report & board.CONFIRMED or child.row[board.FOLLOWS] >> signum & 1
+                # Had it gone to the whole group, we would be dead or the program would handle it.
+                if ours and not shield.is_handled(signum):
+                    child.order(signum)
+        return bool(reports)
+
+    def _hear_ctrl_c(self, child: Child) -> None:
+        """Only the workers see a Ctrl-C that lands in the training step and is caught there."""
+        child.ctrl_c_count += 1
+        if child.ctrl_c_count > self._ctrl_c_count:  # not just another worker's report of it
+            self._ctrl_c_count = child.ctrl_c_count
+            known = time.monotonic() - self._crew.interrupted_at < 0.5
+            if not known and shield.ctrl_c_raises():
+                self._crew.interrupted = True
+
+    def _bury(self, child: Child) -> None:
+        crew = self._crew
+        child.gone = True
+        expected = crew.released_at is not None or (child.retired and not child.exit_code)
+        if not expected and "dead_worker" in crew.fixes:
+            crew.release(deaths.explain(crew, child))
+
+    def _enforce(self, live: List[Child]) -> None:
+        """Walk each worker that has to go through: grace, unwinding, SIGKILL."""
+        crew, now = self._crew, time.monotonic()
+        if crew.released_at is not None:
+            late = now - crew.released_at >= crew.settings.grace
+            if late or crew.hurried or crew.interrupted:
+                for child in live:
+                    child.order(board.UNWIND)
+        overdue = []
+        repeat = now - self._nudged_at >= REPEAT
+        for child in live:
+            if child.ordered_at is None:
+                continue
+            if child.killed:
+                child.gone = now - child.ordered_at > UNKILLABLE
+            elif child.is_overdue(now):
+                child.killed = True
+                overdue.append(child.pid)
+            elif repeat or child.ordered_at > self._nudged_at:
+                child.nudge()
+        if repeat or any((child.ordered_at or 0) > self._nudged_at for child in live):
+            self._nudged_at = time.monotonic()
+        if overdue:
+            processes.kill_trees(overdue)
+
+    def _finish(self) -> None:
+        crew = self._crew
+        try:
+            if crew.pin_thread is not None:
+                crew.pin_thread.join(crew.settings.grace)
+            for queue in crew.queues:
+                with suppress(OSError):
+                    queue.dispose()
+            if crew.folder:
+                shutil.rmtree(crew.folder, ignore_errors=True)
+        finally:
+            self._hung_up.clear()
+            crew.let_go()
+            self._crew = self._watch = None
+            self.done = True
+            self._on_done(crew)

@@ -1,0 +1,151 @@
+"""Start one worker, so that no signal reaches it before its handlers do."""
+
+import multiprocessing
+import os
+import pickle
+import sys
+import time
+from contextlib import contextmanager, suppress
+from multiprocessing import connection
+from typing import Any, Dict, Iterator, Optional
+
+from .._base import board, processes, shield, signals
+from . import fork_alarm, roster
+from .child import Child
+from .crew import Crew
+
+METHODS = ("fork", "spawn", "forkserver")
+_servers: Dict[int, Any] = {}  # by the pid that owns it
+
+
+class _Launch:
+    def __init__(self, child: Optional[Child], follows: bool) -> None:
+        self.child, self.follows = child, follows
+        self.pid = 0  # known before `start()` returns, under spawn
+        self.status = -1  # a copy of the pipe on which a fork server tells the pid
+
+
+@contextmanager
+def starting(child: Optional[Child] = None, follows: bool = True) -> Iterator[_Launch]:
+    """Mark this thread's calls into multiprocessing as ours. A first lock starts its tracker."""
+    outer, roster.local.launch = roster.local.launch, _Launch(child, follows)
+    try:
+        yield roster.local.launch
+    finally:
+        roster.local.launch = outer
+
+
+def start(crew: Crew, child: Child, by_setting: bool) -> None:
+    """Takes the place of `Process.start`."""
+    process, follows = child.process, "worker" in crew.fixes
+    del process.start
+    crew.wait(lambda seconds: True, None)  # a Ctrl-C need not wait for the remaining workers
+    default_unset = multiprocessing.get_start_method(allow_none=True) is None
+    crew.starting = child.number
+    with starting(child, follows) as launch:
+        try:
+            if crew.method == "fork":
+                _fork(crew, child, follows)
+            else:
+                process.start()
+        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+            if by_setting and crew.method != "fork":
+                _blame_setting(error, crew.method)
+            raise
+        finally:
+            crew.starting = None
+            if process._popen is not None:
+                if follows:
+                    processes.kill_on_hangup(child.far_lifeline, process.pid)
+                child.adopt()
+                crew.wake_keeper()
+            else:
+                _abort(launch)
+            if launch.status >= 0:
+                os.close(launch.status)
+            if by_setting and default_unset:  # spawn fixes the default as a side effect
+                multiprocessing.set_start_method(None, force=True)
+
+
+def _fork(crew: Crew, child: Child, follows: bool) -> None:
+    crew.keeper.park()
+    for other in list(roster.crews):
+        # A starting pin thread holds locks that the child would inherit (pytorch #130610).
+        pinned = other.pinned
+        if other is not crew and other.pin_thread is not None and pinned is not None:
+            while not pinned.settled.wait(0.025):
+                crew.wait(lambda seconds: True, None)
+    # A signal with its default action stays open, so that `kill` still ends a hang in fork.
+    handled = [s for s in signals.GROUP if follows and not signals.has_default_action(s)]
+    with signals.blocked(handled):
+        fork_alarm.call(crew, child.number, child.process.start)
+
+
+def wait_until_guarded(crew: Crew) -> None:
+    """The program may set a handler next, and a worker that has not run yet would miss that."""
+    deadline = time.monotonic() + shield.PATIENCE / 2
+    while crew.method == "fork" and time.monotonic() < deadline and crew.released_at is None:
+        if all(child.row[board.STATE] for child in crew.children):
+            return
+        time.sleep(0.0003)
+
+
+def _blame_setting(error: BaseException, method: str) -> None:
+    note = (
+        f"TORCHFIX_START_METHOD={method} is why this had to be pickled. Make the dataset, "
+        "collate_fn and worker_init_fn picklable (no lambdas, local classes, locks or open "
+        "files), or unset TORCHFIX_START_METHOD."
+    )
+    error.args = (f"{error}\n{note}",)
+
+
+def _abort(launch: _Launch) -> None:
+    """End a process whose `start()` was cut short, before it fails on its half of a pickle."""
+    server = _servers.get(os.getpid())
+    if launch.status >= 0 and connection.wait([launch.status], 0.1):
+        launch.pid = int.from_bytes(os.read(launch.status, 8), sys.byteorder)
+    elif launch.status != -1 and server and getattr(server, "_forkserver_pid", None):
+        serving = (c for w in roster.crews if w.method == "forkserver" for c in w.children)
+        if not any(child.pid and not child.gone for child in serving):
+            launch.pid = _servers.pop(os.getpid())._forkserver_pid  # it is still importing
+            os.close(server._forkserver_alive_fd)
+    if launch.pid:
+        processes.kill_trees([launch.pid])
+        with suppress(OSError):
+            os.waitpid(launch.pid, 0)
+
+
+def spawn(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+    """Wraps `util.spawnv_passfds`, which starts workers, fork servers and resource trackers.
+
+    They inherit the blocked signals. Blocking around all of `start()` would not do: it can wait for
+    seconds on the new interpreter, and must hear a Ctrl-C meanwhile.
+    """
+    launch = roster.local.launch
+    if launch is None or not launch.follows:
+        return wrapped(*args, **kwargs)
+    with signals.blocked(signals.GROUP):
+        pid = wrapped(*args, **kwargs)
+    if launch.child is not None and "--multiprocessing-fork" in args[1]:
+        launch.pid = pid
+        processes.kill_on_hangup(launch.child.far_lifeline, pid)
+    return pid
+
+
+def connect_to_server(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+    """Wraps `forkserver.connect_to_new_process`, to give workers a fork server of their own.
+
+    The shared one dies of a group's SIGTERM, and its workers with it. We cannot block signals in
+    that one, because the program's other processes would inherit the mask.
+    """
+    launch = roster.local.launch
+    if launch is None or not launch.follows:
+        return wrapped(*args, **kwargs)
+    from multiprocessing import forkserver
+
+    server = _servers.setdefault(os.getpid(), forkserver.ForkServer())
+    server.set_forkserver_preload(forkserver._forkserver._preload_modules)  # type: ignore[attr-defined]
+    launch.status = -2  # connecting
+    status, data = server.connect_to_new_process(*args, **kwargs)
+    launch.status = os.dup(status)
+    return status, data

@@ -1,0 +1,60 @@
+"""The pin-memory thread. It runs the framework's own loop, between two queues of ours."""
+
+import threading
+from typing import Any, Optional
+
+from .crew import Crew, Ended
+from .queues import Inbox
+
+
+def loop(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+    """Wraps the framework's pin loop."""
+    if not args or not isinstance(args[0], Inbox):
+        return wrapped(*args, **kwargs)
+    inbox, crew, pinned = args[0], args[0].crew, args[0].crew.pinned
+    if pinned is None:  # the crew ended before this thread got to run
+        return None
+    crew.pin_thread = threading.current_thread()
+    try:
+        if "pin_loop" in crew.fixes:
+            return wrapped(_Source(crew, inbox), pinned, *args[2:], **kwargs)
+        pinned.settled.set()
+        return wrapped(inbox.queue, pinned, *args[2:], **kwargs)
+    except Ended:
+        return None
+    except BaseException:
+        if crew.released_at is None or "pin_loop" not in crew.fixes:
+            crew.release("Pin memory thread exited unexpectedly")  # torch's words
+            raise
+        return None
+    finally:
+        pinned.settled.set()
+
+
+class _Source:
+    def __init__(self, crew: Crew, inbox: Inbox) -> None:
+        self._crew, self._inbox, self._pinned = crew, inbox, crew.pinned
+
+    def get(self, block: bool = True, timeout: Optional[float] = None) -> Any:
+        crew, pinned = self._crew, self._pinned
+        if not pinned.settled.is_set():
+            pinned.settled.set()
+        while True:
+            pinned.busy = False
+            try:
+                message = self._inbox.receive(self._wait, None)
+            except Exception:
+                if crew.released_at is None:
+                    raise
+            if crew.released_at is not None:
+                raise Ended
+            if type(message) is tuple or message is None:
+                pinned.busy = True
+                return message
+            pinned.put(message)  # torch 1.7's pin loop cannot unpack its own acknowledgement
+
+    def _wait(self, ready: Any, timeout: None) -> None:
+        """No time-out and no slices: releasing the crew ends every wait."""
+        if self._crew.released_at is not None:
+            raise Ended
+        ready(None)

@@ -1,0 +1,124 @@
+"""A crew in the shape of a `multiprocessing.Pool`, for loaders that are built on one.
+
+The real pool cannot keep the promises: it hangs on the locks of a killed worker, and silently
+replaces a dead one, whose task is then lost.
+"""
+
+import itertools
+import multiprocessing.pool
+import weakref
+from multiprocessing.reduction import ForkingPickler
+from queue import Empty
+from typing import Any, Callable, Optional, Sequence, Tuple
+
+from . import calls, context, drops
+from .crew import Crew
+from .queues import Fanout
+
+
+class Maker:
+    """What the loader's constructor sees of multiprocessing."""
+
+    def __init__(self, layout: Any, settings: Any, real: Any, by_setting: bool, owner: Any) -> None:
+        self._begin = lambda size: context.begin(layout, settings, size, real, by_setting, owner)
+
+    def Pool(self, processes: int, initializer: Any = None, initargs: Sequence[Any] = ()) -> "Pool":
+        return Pool(self._begin(processes), initializer, initargs)
+
+
+class Pool(multiprocessing.pool.Pool):
+    __del__ = int  # type: ignore[assignment]  # see `drops`
+
+    def __init__(self, ours: context.Context, initializer: Any, initargs: Sequence[Any]) -> None:
+        self._crew, self._tasks = ours.crew, Fanout(ours.crew)
+        self._tickets = itertools.count()
+        self._results: Any = weakref.WeakValueDictionary()
+        with ours:
+            self._inbox = ours.results(ours.real.Queue)
+            args = (self._tasks, self._inbox, initializer, initargs)
+            self._pool = [ours.Process(_serve, args) for _ in range(ours.crew.size)]
+            for process in self._pool:
+                process.daemon = True
+                calls.attend(ours.crew, process.start)
+        drops.release_when_dropped(self, ours.crew)
+
+    def __bool__(self) -> bool:
+        # The loader's `__del__` ends a pool that is truthy, in MXNet 1.4 even under a live
+        # iterator. This one ends when the last of them has dropped it.
+        return False
+
+    def __repr__(self) -> str:
+        return f"<torchfix pool of {len(self._pool)} workers>"
+
+    def apply_async(self, func: Any, args: Any = ()) -> "Result":  # type: ignore[override]
+        if self._crew.released_at is not None:
+            raise self._crew.failure() if self._crew.error else ValueError("Pool not running")
+        ticket, result = next(self._tickets), Result(self)
+        try:
+            ForkingPickler.dumps(func), ForkingPickler.dumps(args[1:])
+        except Exception as error:  # the queue's feeder thread would only print it
+            result.outcome = False, error
+        else:
+            self._results[ticket] = result
+            calls.shielded(self._crew, self._tasks.put, (ticket, (func, args)))
+        return result
+
+    def receive_until(self, result: "Result", timeout: Optional[float]) -> None:
+        while result.outcome is None:
+            left = None if timeout is None else timeout - self._crew.waited
+            ticket, outcome = self._inbox.get(timeout=left)
+            wanted = self._results.pop(ticket, None)
+            if wanted is not None:
+                wanted.outcome = outcome
+
+    def terminate(self) -> None:
+        self._crew.release(hurry=True)
+
+    def close(self) -> None:
+        self._crew.release()
+
+    def join(self) -> None:
+        for process in self._pool:
+            process.join()
+
+
+class Result:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self.outcome: Optional[Tuple[bool, Any]] = None
+
+    def get(self, timeout: Optional[float] = None) -> Any:
+        crew: Crew = self._pool._crew
+        try:
+            calls.shielded(crew, calls.attend, crew, self._pool.receive_until, self, timeout)
+        except Empty:
+            raise multiprocessing.TimeoutError from None
+        except BaseException as error:
+            del self
+            raise calls.tidy(error, crew)  # noqa: B904 - the same error
+        assert self.outcome is not None
+        crew.interrupted = False
+        succeeded, value = self.outcome
+        if not succeeded:
+            raise value
+        return value
+
+
+def _serve(tasks: Any, results: Any, initializer: Optional[Callable[..., None]], args: Any) -> None:
+    if initializer is not None:
+        initializer(*args)
+    for ticket, (function, arguments) in iter(tasks.get, None):
+        try:
+            outcome = True, function(*arguments)
+        except Exception as error:
+            outcome = False, _sendable(error)
+        results.put((ticket, outcome))
+
+
+def _sendable(error: Exception) -> Any:
+    pool: Any = multiprocessing.pool
+    try:
+        ForkingPickler.dumps(error)
+    except Exception as problem:
+        return pool.MaybeEncodingError(problem, error)
+    return pool.ExceptionWithTraceback(error, error.__traceback__)
