@@ -118,9 +118,11 @@ def _imported(module: "ModuleType") -> None:
         try:
             target.layout = _adapters.choose(target.name, target.version, module)
             owner = getattr(module, target.layout.gate)
-            original = vars(owner)["__init__"]
-            owner.__init__ = _gate(target, target.layout, original)
-            _patches[owner, "__init__"] = original, vars(owner)["__init__"]
+            for name, make in (("__init__", _gate), ("__del__", _careful_finalizer)):
+                if name in vars(owner):
+                    original = vars(owner)[name]
+                    _patches[owner, name] = original, make(target, target.layout, original)
+                    setattr(owner, name, _patches[owner, name][1])
         except _adapters.UnknownLayout as error:
             target.give_up(str(error))
         except Exception as error:  # it would otherwise come out of the program's `import torch`
@@ -147,6 +149,18 @@ def _gate(target: Target, layout: "Type[Layout]", original: "Any") -> "Callable[
             raise target.fixes.abandon(self, error)  # noqa: B904 - the same error
 
     return __init__
+
+
+def _careful_finalizer(target: Target, layout: "Type[Layout]", original: "Any") -> "Any":
+    """The original fails on an object whose constructor was interrupted before it got going."""
+    from functools import wraps
+
+    @wraps(original)
+    def __del__(self: "Any") -> None:
+        if hasattr(self, layout.shutdown_flag):
+            original.__get__(self)()
+
+    return __del__
 
 
 _watcher: "Any" = Watcher(FRAMEWORKS, _imported)

@@ -53,6 +53,7 @@ class Gluon14(Layout):
     name = "mxnet-1.4"
     gate = "DataLoader"
     pooled = True
+    shutdown_flag = "_worker_pool"
     context_global = "multiprocessing"
     worker_loop = "_worker_fn"
     worker_arguments = ("samples", "batchify_fn")

@@ -13,24 +13,28 @@ import signal
 import sys
 import threading
 import time
+from operator import itemgetter
 from typing import Any, Callable, Dict, List, Optional, Tuple, TypeVar
 
 from . import signals
 
 T = TypeVar("T")
 PATIENCE = 0.25
-_WATCHED = tuple(reversed(signals.GROUP + signals.existing("SIGALRM", "SIGBREAK")))
+_WATCHED = (signals.GROUP + signals.existing("SIGALRM", "SIGBREAK"))[::-1]  # SIGINT comes last
 _SIGINT = int(signal.SIGINT)
 _sigaction = signals.libc and signals.libc.sigaction
-_actions = {signum: signals.new_action() for signum in _WATCHED}
+# The words of a `struct sigaction` that hold its handler, mask and flags, on any platform.
+_essence = itemgetter(0, 1, 17, 33)
+_plain: Any = None  # those words as `signal.signal` leaves them
 
 # Only the main thread changes any of this.
 _owners: List[object] = []  # one for each `run` under way, outermost first
-_swapped: List[Tuple[int, "_Relay"]] = []
+_seen: Tuple[Any, ...] = ()  # the handlers at the latest `run`
+_relays: List["_Relay"] = []  # one for each of those that is a function
+_swapped: List["_Relay"] = []  # the relays that are in place now
 _pending: Dict[int, Callable[..., Any]] = {}
 _timer: Optional["_Timer"] = None
 _safe = False
-_last_ctrl_c_handler: Any = signal.default_int_handler
 _last_look = 0.0
 _last_handled: Dict[int, float] = {}
 tears = 0  # how many handlers have raised outside a safe point, after `PATIENCE`
@@ -38,7 +42,7 @@ tears = 0  # how many handlers have raised outside a safe point, after `PATIENCE
 
 def run(owner: object, function: Callable[..., T], *args: Any) -> T:
     """Call `function`, shielded. `owner` stands for the state that it keeps whole."""
-    if not on_main_thread():
+    if _thread.get_ident() != threading.main_thread().ident:
         return function(*args)
     depth = len(_owners)
     try:
@@ -83,6 +87,7 @@ def is_handled(signum: int) -> bool:
     """Whether the program handles or ignores this signal. Any thread may ask."""
     # A handler often restores the default, for a second signal, before we hear of the first.
     recently = _last_look - _last_handled.get(signum, float("-inf")) < 1
+    recently |= any(relay.signum == signum for relay in _relays)
     return recently or not signals.has_default_action(signum)
 
 
@@ -90,7 +95,7 @@ def ctrl_c_raises() -> bool:
     """Whether a SIGINT that came just now meant `KeyboardInterrupt`. Any thread may ask."""
     handler = _signal.getsignal(_SIGINT)
     if not callable(handler):  # Lightning and ipykernel ignore SIGINT right after one
-        handler = _last_ctrl_c_handler
+        handler = _seen[-1] if _seen else None
     if isinstance(handler, _Relay):
         handler = handler.handler
     return handler is signal.default_int_handler
@@ -111,8 +116,19 @@ def forget() -> None:
 
 
 class _Relay:
-    def __init__(self, handler: Any) -> None:
-        self.handler = handler
+    def __init__(self, signum: int, handler: Any) -> None:
+        self.signum, self.handler = signum, handler
+        self.action, self.is_special = signals.new_action(), False
+
+    def install(self, handler: Any) -> None:
+        global _plain
+        _signal.signal(self.signum, handler)
+        if self.is_special:
+            # That has overwritten a native handler in front of Python's (polars,
+            # `faulthandler.register`), or the flags that asyncio sets. Put them back.
+            replaced = signals.new_action()
+            _sigaction(self.signum, self.action, replaced)
+            _plain = _plain or _essence(replaced)
 
     def __call__(self, signum: int, frame: Any) -> None:
         global _timer
@@ -136,13 +152,13 @@ class _Timer:
         self._signum, self._sent = _SIGINT, False
         if signals.NUDGE and signals.has_default_action(signals.NUDGE):
             # Not the same signal again: asyncio would count it, through its wake-up descriptor.
-            self._signum, relay = int(signals.NUDGE), _Relay(_signal.SIG_DFL)
-            _swapped.append((self._signum, relay))
-            _signal.signal(self._signum, relay)
+            self._signum = int(signals.NUDGE)
+            _swapped.append(_Relay(self._signum, _signal.SIG_DFL))
+            _signal.signal(self._signum, _swapped[-1])
         self._over, self._firing = _thread.allocate_lock(), _thread.allocate_lock()
         self._over.acquire()
         self._cancelled = False
-        if self._signum in dict(_swapped):
+        if any(relay.signum == self._signum for relay in _swapped):
             _start_thread(self._run, _thread.get_ident())
 
     def _run(self, main: int) -> None:
@@ -178,37 +194,39 @@ def _start_thread(function: Callable[..., None], *args: Any) -> None:
 
 
 def _swap() -> None:
-    global _last_ctrl_c_handler, _last_look
-    _last_look = time.monotonic()
-    for signum in _WATCHED:
-        handler = _signal.getsignal(signum)
+    global _last_look
+    now = time.monotonic()
+    if tuple(map(_signal.getsignal, _WATCHED)) != _seen:
+        _make_relays()
+    _last_look = now
+    for relay in _relays:
+        signum, action = relay.signum, relay.action
+        if _sigaction:
+            _sigaction(signum, None, action)
+            relay.is_special = _essence(action) != _plain
+        _swapped.append(relay)
+        relay.install(relay)
+
+
+def _make_relays() -> None:
+    global _seen, _relays
+    for relay in _relays:
+        _last_handled[relay.signum] = _last_look
+    seen, relays = tuple(map(_signal.getsignal, _WATCHED)), []
+    for signum, handler in zip(_WATCHED, seen):
         if callable(handler):
-            if type(handler) is _Relay:
-                handler = handler.handler
-            relay = _Relay(handler)
-            _last_handled[signum] = _last_look
-            if _sigaction:
-                _sigaction(signum, None, _actions[signum])
-            _swapped.append((signum, relay))
-            _set_handler(signum, relay)
-    _last_ctrl_c_handler = handler  # SIGINT comes last
+            relays.append(_Relay(signum, handler.handler if type(handler) is _Relay else handler))
+    _relays = relays
+    _seen = seen
 
 
 def _restore() -> None:
     while _swapped:
-        signum, relay = entry = _swapped[-1]
-        current = _signal.getsignal(signum)
+        relay = _swapped[-1]
+        current = _signal.getsignal(relay.signum)
         if current is relay or current is relay.handler:
-            _set_handler(signum, relay.handler)
-        _swapped.remove(entry)
-
-
-def _set_handler(signum: int, handler: Any) -> None:
-    _signal.signal(signum, handler)
-    # That also overwrote any native handler chained in front of Python's (polars,
-    # `faulthandler.register`), and the flags that asyncio sets.
-    if _sigaction and signum in _actions:
-        _sigaction(signum, _actions[signum], None)
+            relay.install(relay.handler)
+        _swapped.remove(relay)
 
 
 def _stand_down() -> None:
@@ -226,7 +244,10 @@ def _leave(depth: int) -> None:
     if depth:
         del _owners[depth:]
         return
-    _stand_down()
+    if _timer is None:
+        _restore()
+    if _timer is not None:
+        _stand_down()
     _owners.clear()
     if _pending:
         _deliver(sys._getframe())
@@ -279,7 +300,7 @@ def raise_soon(error: BaseException) -> None:
         send_to_thread(main, signum)
 
     if signals.NUDGE and signals.has_default_action(signals.NUDGE):
-        _signal.signal(signals.NUDGE, _Relay(deliver))
+        _signal.signal(signals.NUDGE, _Relay(signals.NUDGE, deliver))
         _start_thread(send, _thread.get_ident(), signals.NUDGE)
     elif isinstance(error, KeyboardInterrupt):
         _start_thread(send, _thread.get_ident(), _SIGINT)

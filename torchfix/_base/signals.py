@@ -23,7 +23,7 @@ libc: Any = ctypes.PyDLL(None) if os.name == "posix" else None
 
 def new_action() -> Any:
     """Room for any platform's `struct sigaction`. Its first word is the handler."""
-    return (ctypes.c_size_t * 32)()
+    return (ctypes.c_size_t * 64)()
 
 
 def has_default_action(signum: int) -> bool:

@@ -18,10 +18,6 @@ _TORN = (
 )
 
 
-def shielded(crew: Crew, function: Callable[..., Any], *args: Any) -> Any:
-    return shield.run(crew, function, *args) if "interrupts" in crew.fixes else function(*args)
-
-
 def attend(crew: Crew, function: Callable[..., Any], *args: Any) -> Any:
     """Call into the framework, with the keeper watching."""
     if crew.error or crew.pid != os.getpid():

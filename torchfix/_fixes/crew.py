@@ -29,6 +29,7 @@ class Crew:
         self.layout, self.settings, self.fixes = layout, settings, settings.fixes
         self.size, self.method = size, method
         self.pid = os.getpid()
+        self.shielded: Callable[..., Any] = shield.run if "interrupts" in self.fixes else _bare
         self.children: List[Child] = []
         self.queues: List[Any] = []
         self.inbox: Any = None
@@ -114,7 +115,7 @@ class Crew:
             self.wake_keeper()  # a dead worker's forked child can hide the death from it
 
     def check(self) -> None:
-        if self.released_at is not None or self.pid != os.getpid():
+        if self.released_at is not None:
             # Only a call of ours can turn Ended into an error, and a subclass may go around them.
             raise Ended if self.call else self.failure()
 
@@ -152,6 +153,10 @@ class Crew:
         self.queues, self.owed = [], {}
         self.inbox = self.pinned = self.board = None
         self.stop = self._stop = self.bell = self._bell = None  # type: ignore[assignment]
+
+
+def _bare(owner: object, function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
 
 
 def _ring(pipe: Any) -> None:

@@ -9,6 +9,7 @@ import sys
 import weakref
 from typing import Any, Dict, Sequence
 
+from .._adapters.layout import code_of
 from .._base import settings as base_settings
 from .._base import shield
 from . import calls, context, drops, pool, roster, seams
@@ -103,7 +104,7 @@ def _methods(layout: Any, base: Any) -> Dict[str, Any]:
         try:
             crew = self._torchfix
             if crew.kept is NOTHING:
-                calls.shielded(crew, _advance, crew, self)
+                crew.shielded(crew, _advance, crew, self)
             # The program's handlers are back. Until we have returned, `except` keeps the outcome.
             outcome = [crew.kept]
             crew.kept = NOTHING
@@ -127,13 +128,13 @@ def _methods(layout: Any, base: Any) -> Dict[str, Any]:
         try:
             if crew.released_at is not None or crew.pid != os.getpid():
                 return _restart(layout, self, loader)
-            calls.shielded(crew, calls.attend, crew, _reset, crew, self, loader, args, kwargs)
+            crew.shielded(crew, calls.attend, crew, _reset, crew, self, loader, args, kwargs)
         except BaseException as error:
             del self, loader
             raise calls.tidy(error, crew)  # noqa: B904 - the same error
 
     def shut_down(self: Any) -> None:
-        calls.shielded(self._torchfix, _shut_down, self._torchfix, self)
+        self._torchfix.shielded(self._torchfix, _shut_down, self._torchfix, self)
 
     methods: Dict[str, Any] = {"__next__": __next__, layout.shutdown: shut_down}
     if hasattr(base, "next"):  # until 1.12 an alias of the original, which would go around ours
@@ -144,7 +145,7 @@ def _methods(layout: Any, base: Any) -> Dict[str, Any]:
 
 
 def _only_shuts_down(finalizer: Any, layout: Any) -> bool:
-    code = getattr(finalizer, "__code__", None)
+    code = code_of(finalizer)
     return code is not None and {*code.co_names} <= {layout.shutdown, "num_workers"}
 
 

@@ -60,7 +60,7 @@ class Pool(multiprocessing.pool.Pool):
             result.outcome = False, error
         else:
             self._results[ticket] = result
-            calls.shielded(self._crew, self._tasks.put, (ticket, (func, args)))
+            self._crew.shielded(self._crew, self._tasks.put, (ticket, (func, args)))
         return result
 
     def receive_until(self, result: "Result", timeout: Optional[float]) -> None:
@@ -90,7 +90,7 @@ class Result:
     def get(self, timeout: Optional[float] = None) -> Any:
         crew: Crew = self._pool._crew
         try:
-            calls.shielded(crew, calls.attend, crew, self._pool.receive_until, self, timeout)
+            crew.shielded(crew, calls.attend, crew, self._pool.receive_until, self, timeout)
         except Empty:
             raise multiprocessing.TimeoutError from None
         except BaseException as error:

@@ -3,10 +3,10 @@
 import os
 import pickle
 import select
-import struct
 import threading
 from collections import deque
 from contextlib import suppress
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, Deque, Optional
 
 from .._base import processes
@@ -55,13 +55,47 @@ class _End:
 class Outbox(_End):
     """A worker's queue of tasks. It keeps a record of what is owed."""
 
-    worker = 0
+    def __init__(self, crew: Crew, queue: Any) -> None:
+        super().__init__(crew, queue)
+        self.worker = 0
+        # Waking the queue's feeder thread costs more than all else that we add to a batch. So
+        # write to its pipe ourselves, until a message is too large to go in whole and at once.
+        self._direct = hasattr(select, "poll")
+        if self._direct:
+            os.set_blocking(queue._writer.fileno(), False)
 
     def put(self, message: Any, *args: Any, **kwargs: Any) -> None:
         queue = self.queue
-        if queue is not None:
-            self.crew.note_sent(self.worker, message)
-            queue.put(message, *args, **kwargs)
+        if queue is None:
+            return
+        self.crew.note_sent(self.worker, message)
+        if self._direct:
+            pipe = queue._writer.fileno()
+            try:
+                data = ForkingPickler.dumps(message)
+                if len(data) + 4 <= select.PIPE_BUF:
+                    queue._sem.acquire()
+                    try:
+                        os.write(pipe, len(data).to_bytes(4, "big") + data)
+                        return
+                    except BlockingIOError:
+                        queue._sem.release()
+                message = _Pickled(data)
+            except (pickle.PicklingError, TypeError, AttributeError):
+                pass  # the feeder reports that, as it always has
+            self._direct = False
+            os.set_blocking(pipe, True)
+        queue.put(message, *args, **kwargs)
+
+
+class _Pickled:
+    """Unpickles as the message. Pickling that twice would share its tensors twice."""
+
+    def __init__(self, data: Any) -> None:
+        self._data = data
+
+    def __reduce__(self) -> Any:
+        return pickle.loads, (bytes(self._data),)
 
 
 class Fanout:
@@ -90,6 +124,8 @@ class Inbox(_End):
         self._fetcher = descriptors.Fetcher()
         # A worker can die halfway through a message, and a blocking read would never return.
         self._raw = hasattr(select, "poll")
+        self._descriptor = queue._reader.fileno()
+        self._count: Any = queue._sem.release if hasattr(queue, "_sem") else int
 
     def get(self, block: bool = True, timeout: Optional[float] = None) -> Any:
         message = self.receive(self.crew.wait, timeout if block else 0)
@@ -97,14 +133,14 @@ class Inbox(_End):
         return message
 
     def receive(self, wait: Any, timeout: Optional[float]) -> Any:
-        queue, readable = self.queue, self._readable
-        self.crew.check()
-        while self._message is None and not self._cut(queue):
+        queue, readable, crew = self.queue, self._readable, self.crew
+        crew.check()
+        while self._message is None and not (self._buffer and self._cut()):
             wait(readable, timeout)
-            self.crew.check()
+            crew.check()
             self._read(queue)
         try:
-            message = self._fetcher.loads(self._message, self.crew, wait, timeout)
+            message = self._fetcher.loads(self._message, crew, wait, timeout)
         except descriptors.Unfinished as cut_short:
             error = cut_short.args[0]
             cut_short.args = ()
@@ -122,29 +158,24 @@ class Inbox(_End):
     def _read(self, queue: Any) -> bool:
         if not self._raw:
             self._message = queue._reader.recv_bytes()
-            return self._count(queue)
-        chunk = os.read(queue._reader.fileno(), 1 << 16)
+            self._count()
+            return True
+        chunk = os.read(self._descriptor, 1 << 16)
         self._buffer += chunk
         return bool(chunk)
 
-    def _cut(self, queue: Any) -> bool:
+    def _cut(self) -> bool:
         """Take a whole message off the buffer, as `multiprocessing.connection` frames it."""
         buffer = self._buffer
-        if len(buffer) < 4:
+        start, size = 4, int.from_bytes(buffer[:4], "big")
+        if size == 0xFFFFFFFF:  # over 2 GB
+            start, size = 12, int.from_bytes(buffer[4:12], "big")
+        end = start + size
+        if len(buffer) < end:
             return False
-        start, (size,) = 4, struct.unpack_from("!i", buffer)
-        if size == -1 and len(buffer) >= 12:  # over 2 GB
-            start, (size,) = 12, struct.unpack_from("!Q", buffer, 4)
-        if size == -1 or len(buffer) < start + size:
-            return False
-        self._buffer = buffer[start + size :]
-        self._message = memoryview(buffer)[start : start + size]
-        return self._count(queue)
-
-    @staticmethod
-    def _count(queue: Any) -> bool:
-        if hasattr(queue, "_sem"):
-            queue._sem.release()
+        self._buffer = buffer[end:]
+        self._message = memoryview(buffer)[start:end]
+        self._count()
         return True
 
     def discard(self) -> None:
@@ -155,7 +186,7 @@ class Inbox(_End):
             return
         with suppress(OSError):
             readable = processes.poller(queue._reader)
-            while self._message is not None or self._cut(queue) or readable(0):
+            while self._message is not None or self._cut() or readable(0):
                 message, self._message = self._message, None
                 if message is None and not self._read(queue):
                     break
@@ -166,7 +197,7 @@ class Inbox(_End):
     def dispose(self) -> None:
         self.discard()
         self._fetcher.close()
-        self._readable, self._message, self._buffer = None, None, bytearray()
+        self._readable, self._message, self._buffer, self._count = None, None, bytearray(), int
         super().dispose()
 
 

@@ -107,6 +107,7 @@ def forget_inherited(_: object = None) -> None:
     _exit_hook = local.context = local.launch = None
     shield.forget()
     for crew in crews:
+        crew.released_at = 0.0  # so that no wait in here can take the parent's batches
         for child in crew.children:
             child.lifeline.close()  # or the worker would outlive the parent as long as we do
             child.channel.close()

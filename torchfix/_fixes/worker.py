@@ -1,6 +1,5 @@
 """What runs in a worker, around the framework's own loop."""
 
-from contextlib import suppress
 from queue import Empty
 from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence
 
@@ -97,11 +96,13 @@ class _Tasks:
         row[POSITION] = -1
         if type(message) is tuple and type(message[0]) is int:
             row[BATCH], task = message
-            if self._by_sample:
-                with suppress(TypeError):  # not iterable: leave that error to the framework
+            try:
+                if self._by_sample and len(layout.indices(task)) > 1:
                     indices = _Indices(layout.indices(task))
                     indices.row = row
                     message = message[0], layout.with_indices(task, indices)
+            except TypeError:
+                pass  # not a sequence: what that means is for the framework to say
         row[STATE] = LOADING
         return message
 

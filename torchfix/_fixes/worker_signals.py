@@ -10,7 +10,7 @@ import sys
 import traceback
 from contextlib import suppress
 from multiprocessing import connection
-from typing import Any, Dict, List
+from typing import Any, Dict, Tuple
 
 from .._base import board, processes, shield, signals
 from .._base.board import ORDER, STATE
@@ -22,7 +22,7 @@ _link: Any = None
 _row: Any = None
 _pid = 0
 _replaced: Dict[int, Any] = {}  # the handlers that a process would have here without workers
-_published: List[Any] = []
+_published: Tuple[Any, ...] = ()
 _stack_file = -1
 
 
@@ -64,10 +64,11 @@ def step_down(link: Any, row: Any) -> None:
 
 def publish(row: Any) -> None:
     """Say which signals are still ours, so that `kill` works even while we are in native code."""
-    handlers = list(map(_signal.getsignal, signals.GROUP))
+    global _published
+    handlers = tuple(map(_signal.getsignal, signals.GROUP))
     # Python 3.6 cannot stop a dataset's forked child from reporting its signals as ours.
     if handlers != _published and hasattr(os, "register_at_fork"):
-        _published[:] = handlers
+        _published = handlers
         ours = (s for s, handler in zip(signals.GROUP, handlers) if handler is _on_group_signal)
         row[board.FOLLOWS] = sum(1 << signum for signum in ours)
 

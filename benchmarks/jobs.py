@@ -1,0 +1,172 @@
+"""What the benchmark runs, each in a process of its own. Each says `value` once or more."""
+
+import gc
+import os
+import signal
+import statistics
+import sys
+import time
+from typing import Any, List
+
+import torch
+
+from torchfix._doctor import parts
+from torchfix._doctor.parts import Samples, loader, say
+
+now = time.perf_counter
+
+
+class Constant(Samples):
+    def __init__(self, sample: Any, size: int) -> None:
+        self.sample, self.size = sample, size
+
+    def __getitem__(self, index: int) -> Any:
+        return self.sample
+
+
+def _per_batch(batches: Any, warm_up: int, count: int) -> None:
+    batches = iter(batches)
+    for _ in range(warm_up):
+        next(batches)
+    start = now()
+    for _ in range(count):
+        next(batches)
+    say("value", (now() - start) / count)
+
+
+def images(pin: bool = False) -> None:
+    dataset = Constant(torch.rand(3, 224, 224), 10**6)
+    _per_batch(loader(dataset, batch_size=32, pin_memory=pin), 6, 50)
+
+
+def strings() -> None:
+    _per_batch(loader(Constant("x", 10**6)), 200, 3000)
+
+
+def our_calls_without_workers() -> None:
+    batches, files = iter(loader(Constant("x", 100), num_workers=0)), []
+    sys.setprofile(lambda frame, event, arg: files.append(frame.f_code.co_filename))
+    for _ in range(100):
+        next(batches)
+    sys.setprofile(None)
+    say("value", sum(os.sep + "torchfix" + os.sep + "_" in file for file in files))
+
+
+def _start_to_start(run_pass: Any, passes: int) -> None:
+    run_pass()
+    run_pass()
+    start = now()
+    for _ in range(passes):
+        run_pass()
+    say("value", (now() - start) / passes)
+
+
+def short_epoch() -> None:
+    heap = bytearray(b"x") * (2 << 30)
+    batches = loader(Samples(16), batch_size=2, num_workers=4)
+    _start_to_start(lambda: list(batches), 5)
+    del heap
+
+
+def _takes_20_ms(index: int) -> None:
+    time.sleep(0.02)
+
+
+def cut_short() -> None:
+    batches = loader(Samples(work=_takes_20_ms), batch_size=32, num_workers=4)
+    list(loader(Samples(1)))
+    start = now()
+    for _ in range(2):
+        list(zip(range(4), batches))
+    iter(loader(Samples(1), num_workers=1))  # the next pass can start
+    say("value", (now() - start) / 2)
+
+
+def _hold(workers: int, work: str) -> Any:
+    batches = iter(loader(Samples(work=getattr(parts, work)), num_workers=workers))
+    parts.wait_for()
+    return batches
+
+
+def wait_at_break(workers: int, work: str) -> None:
+    batches = _hold(workers, work)
+    start = now()
+    del batches
+    say("value", now() - start)
+    time.sleep(600)
+
+
+def interrupted(workers: int, work: str) -> None:
+    for _ in loader(Samples(work=getattr(parts, work)), num_workers=workers):
+        pass
+
+
+def start(workers: int) -> None:
+    list(loader(Samples(1)))
+    time.sleep(0.1)
+    begin = now()
+    batches = iter(loader(Samples(), num_workers=workers))
+    for _ in range(workers):
+        next(batches)
+    say("value", now() - begin)
+    del batches
+    say("dropping", time.monotonic())
+
+
+def _private_bytes(pid: int) -> int:
+    with open(f"/proc/{pid}/smaps_rollup") as file:
+        return sum(int(line.split()[1]) << 10 for line in file if line.startswith("Private_Dirty"))
+
+
+def _settled_workers(batches: Any) -> List[int]:
+    for _ in range(200):
+        next(batches)
+    time.sleep(0.2)
+    return [worker.pid for worker in getattr(batches, "_workers", None) or batches.workers]
+
+
+def worker_memory() -> None:
+    batches = iter(loader(Samples(), num_workers=4))
+    say("value", statistics.mean(map(_private_bytes, _settled_workers(batches))))
+
+
+def _resident_bytes() -> int:
+    time.sleep(0.2)
+    with open("/proc/self/statm") as file:
+        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def growth_over_loaders() -> None:
+    gc.disable()
+    sizes = []
+    for count in (100, 1000):
+        for _ in range(count):
+            next(iter(loader(Constant("x", 9), num_workers=1, worker_init_fn=None)))
+        sizes.append(_resident_bytes())
+    say("value", sizes[1] - sizes[0])
+
+
+def growth_over_batches() -> None:
+    batches, sizes = iter(loader(Constant("x", 10**6))), []
+    for count in (2000, 100_000):
+        for _ in range(count):
+            next(batches)
+        sizes.append(_resident_bytes())
+    say("value", sizes[1] - sizes[0])
+
+
+def idle_wake_ups(seconds: float) -> None:
+    def switches() -> int:
+        total = 0
+        for pid in pids:
+            for task in os.listdir(f"/proc/{pid}/task"):
+                with open(f"/proc/{pid}/task/{task}/status") as file:
+                    total += sum(int(x.split()[1]) for x in file if x.startswith("voluntary_"))
+        return total
+
+    batches = iter(loader(Samples()))
+    pids = [os.getpid(), *_settled_workers(batches)]
+    time.sleep(2)
+    before = switches()
+    signal.sigtimedwait([signal.SIGUSR1], seconds)
+    say("value", (switches() - before - 1) * 60 / seconds)

@@ -1,0 +1,1 @@
+"""Real experiments on real processes. `doctor`, the tests and the benchmark share these."""

@@ -1,0 +1,82 @@
+"""Datasets and helpers for jobs. They run on every supported torch."""
+
+import ctypes
+import os
+import signal
+import time
+import warnings
+from typing import Any, Callable
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+
+def say(*words: object) -> None:
+    os.write(1, (" ".join(map(str, words)) + "\n").encode())
+
+
+def announce(worker_id: int) -> None:
+    say("worker", os.getpid())
+
+
+def wait_for(gate: str = "go") -> None:
+    """Until the watcher calls `Job.allow`."""
+    while not os.path.exists(gate):
+        time.sleep(0.005)
+
+
+def quick(index: int) -> None:
+    pass
+
+
+def blocked(index: int) -> None:
+    say("busy", os.getpid())
+    time.sleep(600)
+
+
+def blocked_in_native_code(index: int) -> None:
+    """Never returns to Python, holds the GIL, and is deaf to SIGTERM, as some decoders are."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
+    libc.pthread_mutex_lock(mutex)
+    say("busy", os.getpid())
+    libc.pthread_mutex_lock(mutex)
+
+
+class Samples(Dataset):  # type: ignore[misc]
+    """Sample i is a tensor that holds i. From index `first` on, loading it calls `work`."""
+
+    def __init__(self, size: int = 10000, work: Callable[[int], None] = quick, first: int = 0):
+        self.size, self.work, self.first = size, work, first
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, index: int) -> Any:
+        if index >= self.first:
+            self.work(index)
+        return torch.full((4,), float(index))
+
+
+def loader(dataset: Any, **options: Any) -> Any:
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    return DataLoader(dataset, **{"num_workers": 2, "worker_init_fn": announce, **options})
+
+
+def index_of(batch: Any) -> int:
+    return int(batch.view(-1)[0])
+
+
+def allow_pinning() -> None:
+    """Without a GPU, stand in for the device calls alone, so that the real pin thread runs."""
+    if torch.cuda.is_available():
+        return
+    torch.Tensor.pin_memory = lambda self, *args, **kwargs: self.clone()
+    torch.cuda.is_available = lambda: True
+    torch.cuda.current_device = lambda: 0
+    torch.cuda.set_device = lambda device: None
+    if hasattr(torch, "accelerator"):
+        torch.accelerator.is_available = lambda: True
+        torch.accelerator.current_accelerator = lambda *args, **kwargs: torch.device("cuda")
+        torch.accelerator.current_device_index = lambda: 0
+        torch.accelerator.set_device_index = lambda device: None

@@ -1,0 +1,44 @@
+"""A process that imports torch once and forks each job, which saves seconds a job."""
+
+import importlib
+import json
+import os
+import signal
+import sys
+from contextlib import suppress
+from typing import Any, Dict
+
+
+def serve(*preload: str) -> None:
+    for name in preload:
+        importlib.import_module(name)
+    print("ready", flush=True)
+    for line in iter(sys.stdin.readline, ""):
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        if os.fork() == 0:
+            order = json.loads(line)
+            if os.fork() == 0:
+                return _become(order)  # and on, through the interpreter's ordinary exit
+            status = os.wait()[1]
+            with suppress(OSError), open(os.path.join(order["folder"], "out"), "a") as out:
+                print("\nstatus", os.WEXITSTATUS(status) or -os.WTERMSIG(status), file=out)
+            os._exit(0)
+    os._exit(0)
+
+
+def _become(order: Dict[str, Any]) -> None:
+    os.setsid()
+    os.chdir(order["folder"])
+    for number, name in enumerate((os.devnull, "out", "err")):
+        with open(name, "ab" if number else "rb") as file:
+            os.dup2(file.fileno(), number)
+    os.write(1, f"main {os.getpid()}\n".encode())
+    os.environ.update(order["env"])
+    importlib.import_module("tempfile").tempdir = None  # type: ignore[attr-defined]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
+    importlib.import_module("torchfix").enable()
+    if order["start_method"]:
+        importlib.import_module("multiprocessing").set_start_method(order["start_method"], True)
+    getattr(importlib.import_module(order["module"]), order["function"])(*order["args"])
