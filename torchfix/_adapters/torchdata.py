@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 
 class Stateful(Torch13):
-    name = "torchdata-0.8"
+    name = "torchdata-0.11"
     gate = "_StatefulMultiProcessingDataLoaderIter"
     worker_loop = "_worker_loop"
 

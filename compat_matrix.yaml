@@ -1,0 +1,70 @@
+# The one source of version ranges, layouts, Pythons and verified results.
+# After a change, run `./dev generate`. Quote versions: YAML reads 1.10 as a number.
+
+# Each layout's first and last release. An unlisted release gets the layout that it fits.
+layouts:
+  torch-0.4: ["0.4", "0.4"]
+  torch-1.0: ["1.0", "1.0"]
+  torch-1.1: ["1.1", "1.1"]
+  torch-1.2: ["1.2", "1.2"]
+  torch-1.3: ["1.3", "2.16"]
+  torchdata-0.11: ["0.11", "0.11"]
+  mxnet-1.3: ["1.3", "1.3"]
+  mxnet-1.4: ["1.4", "1.5"]
+  mxnet-1.6: ["1.6", "1.9"]
+
+# A row's name is what it installs. `with` adds packages, and `ci` puts it in `.ci/run`.
+# A row with no Python cannot be installed, and `note` says what was done instead.
+rows:
+  torch-0.4.0:
+    note: "Not run."
+  torch-0.4.1:
+    note: "Not run."
+  torch-1.0.0: {python: "3.6", with: ["numpy<2"]}
+  torch-1.0.1: {python: "3.6", with: ["numpy<2"], ci: true}
+  torch-1.1.0: {python: "3.6", with: ["numpy<2"]}
+  torch-1.2.0: {python: "3.7", with: ["numpy<2"]}
+  torch-1.3.1: {python: "3.7", with: ["numpy<2"]}
+  torch-1.4.0: {python: "3.7", with: ["numpy<2"]}
+  torch-1.5.1: {python: "3.8", with: ["numpy<2"]}
+  torch-1.6.0: {python: "3.8", with: ["numpy<2"]}
+  torch-1.7.1: {python: "3.8", with: ["numpy<2"]}
+  torch-1.8.1: {python: "3.9", with: ["numpy<2"]}
+  torch-1.9.1: {python: "3.9", with: ["numpy<2"]}
+  torch-1.10.2: {python: "3.6", with: ["numpy<2"]}
+  torch-1.11.0: {python: "3.10", with: ["numpy<2"]}
+  torch-1.12.1: {python: "3.10", with: ["numpy<2"]}
+  torch-1.13.1: {python: "3.10", with: ["numpy<2"]}
+  torch-2.0.1: {python: "3.11", with: ["numpy<2"]}
+  torch-2.1.2: {python: "3.11", with: ["numpy<2"]}
+  torch-2.2.2: {python: "3.12", with: ["numpy<2"]}
+  torch-2.3.1: {python: "3.12", with: ["numpy"]}
+  torch-2.4.1: {python: "3.8", with: ["numpy"]}
+  torch-2.5.1: {python: "3.12", with: ["numpy"]}
+  torch-2.6.0: {python: "3.13", with: ["numpy"]}
+  torch-2.7.1: {python: "3.13", with: ["numpy"]}
+  torch-2.8.0: {python: "3.9", with: ["numpy"]}
+  torch-2.9.1: {python: "3.13", with: ["numpy"]}
+  torch-2.10.0: {python: "3.12", with: ["numpy"]}
+  torch-2.11.0: {python: "3.13", with: ["numpy"]}
+  torch-2.12.1: {python: "3.12", with: ["numpy"]}
+  torch-2.13.0: {python: "3.11", with: ["numpy"], ci: true}
+  torch-2.14.1: {python: "3.11", with: ["numpy"]}
+  torch-2.15.0: {python: "3.15", with: ["numpy"]}
+  torch-2.16.0: {python: "3.14", with: ["numpy"]}
+  mxnet-1.3.1: {python: "3.6"}
+  mxnet-1.4.1: {python: "3.6"}
+  mxnet-1.9.1: {python: "3.8", with: ["numpy<1.20"]}
+
+# What `./dev frameworks` installs and tests.
+frameworks:
+  row: torch-2.13.0
+  versions:
+    accelerate: "1.16.0"
+    ipykernel: "7.4.0"
+    lightning: "2.6.6"
+    torchdata: "0.11.0"
+    transformers: "5.27.1"
+
+# `./dev matrix` writes everything below this line.
+results: {}

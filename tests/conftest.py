@@ -1,0 +1,92 @@
+"""Tests run real jobs, through the harness that `doctor` uses."""
+
+import os
+from contextlib import ExitStack, closing
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from torchfix._doctor.harness import Job, Launcher
+
+HAS_TORCH = find_spec("torch") is not None
+collect_ignore = [
+    path.name
+    for path in Path(__file__).parent.glob("test_*.py")
+    if not (find_spec("mxnet") if path.name == "test_mxnet.py" else HAS_TORCH)
+]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--start-method", default="fork", help="for tests that name none")
+    parser.addoption("--storm-trials", type=int, default=4, help="for each mode")
+    parser.addoption("--storm-seed", type=int, default=0)
+    parser.addoption(
+        "--without-fixes",
+        action="store_true",
+        help="run each test of a fix with that fix off; it should then fail (xfail)",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--without-fixes"):
+        Job.patience = 4.0
+        items[:] = [item for item in items if item.get_closest_marker("fix")]
+        for item in items:
+            item.add_marker(pytest.mark.xfail(reason="its fix is off"))
+    for item in items:
+        if item.get_closest_marker("job"):
+            item.fixturenames.append("launch")
+
+
+@pytest.fixture(scope="session")
+def launcher():
+    preload = ["pytest", "torchfix._doctor.parts" if HAS_TORCH else "mxnet.gluon.data"]
+    with closing(Launcher(preload)) as launcher:
+        yield launcher
+
+
+@pytest.fixture
+def watch(request, monkeypatch):
+    """Ends each job after the test, and shows its output if the test has failed."""
+    for name in [name for name in os.environ if name.startswith(("TORCHFIX_", "_TORCHFIX_"))]:
+        monkeypatch.delenv(name)
+    if request.config.getoption("--without-fixes"):
+        monkeypatch.setenv("TORCHFIX_DISABLE", *request.node.get_closest_marker("fix").args)
+    with ExitStack() as stack:
+
+        def watch(job):
+            stack.enter_context(job)
+            stack.callback(lambda: print(f"--- out\n{job.stdout[-2000:]}--- err\n{job.stderr}"))
+            return job
+
+        yield watch
+
+
+@pytest.fixture
+def launch(request, launcher, watch):
+    """Run a module-level function as a job. Keyword arguments are environment variables."""
+    default = {"start_method": request.config.getoption("--start-method")}
+    return lambda function, *args, **env: watch(launcher(function, *args, **{**default, **env}))
+
+
+@pytest.fixture
+def execute(watch):
+    """Run a command as a job, with the checkout importable."""
+    root = str(Path(__file__).resolve().parents[1])
+    return lambda *command, **env: watch(
+        Job().execute([str(word) for word in command], {"PYTHONPATH": root, **env})
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    marker = pyfuncitem.get_closest_marker("job")
+    if marker is None:
+        return None
+    code = pyfuncitem.obj.__code__
+    args = [pyfuncitem.funcargs[name] for name in code.co_varnames[: code.co_argcount]]
+    job = pyfuncitem.funcargs["launch"](pyfuncitem.obj, *args, **marker.kwargs)
+    job.finish(limit=marker.args[0] if marker.args else 0)
+    assert job.stderr == ""
+    return True

@@ -1,0 +1,105 @@
+"""What the torch tests share, beyond the doctor's parts."""
+
+import functools
+import inspect
+import multiprocessing
+import os
+import signal
+import threading
+import time
+
+import pytest
+import torch
+
+from torchfix._doctor import parts
+from torchfix._doctor.harness import Job
+from torchfix._doctor.parts import index_of, say
+
+OPTIONS = set(inspect.signature(torch.utils.data.DataLoader.__init__).parameters)
+Iterable = getattr(torch.utils.data, "IterableDataset", object)
+
+persistent = pytest.mark.skipif("persistent_workers" not in OPTIONS, reason="needs torch 1.7")
+iterable = pytest.mark.skipif(Iterable is object, reason="needs torch 1.2")
+fix = pytest.mark.fix
+job = pytest.mark.job
+
+PROMPT = 4.0  # seconds: less than the grace, and than torch's own time-outs
+LONG_GRACE = {"TORCHFIX_GRACE_SECONDS": "600"}
+
+
+class Stream(Iterable):
+    """Each worker yields its share of range(size), in step with the others."""
+
+    def __init__(self, size, work=parts.quick):
+        self.size, self.work = size, work
+
+    def __iter__(self):
+        info = torch.utils.data.get_worker_info()
+        try:
+            for index in range(info.id, self.size, info.num_workers):
+                self.work(index)
+                yield torch.full((4,), float(index))
+        finally:
+            say("closed")
+
+
+def indices(batches):
+    return [index_of(batch) for batch in batches]
+
+
+def take(batches, count):
+    return [index_of(next(batches)) for _ in range(count)]
+
+
+def workers_of(iterator):
+    return list(getattr(iterator, "_workers", None) or iterator.workers)
+
+
+def until(condition, limit=0):
+    deadline = time.monotonic() + (limit or Job.patience)
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.002)
+
+
+def all_gone(limit=0):
+    until(lambda: not multiprocessing.active_children() and threading.active_count() == 1, limit)
+
+
+def said(word):
+    """From inside a job: how many lines that begin with this word it has said."""
+    with open("out") as out:
+        return sum(line.split()[:1] == [word] for line in out)
+
+
+def ctrl_c():
+    """From inside a job: signal its group, as a terminal does, and catch the interrupt."""
+    with pytest.raises(KeyboardInterrupt):
+        os.killpg(0, signal.SIGINT)
+        time.sleep(Job.patience)
+
+
+def when(condition, action, *args):
+    threading.Thread(target=lambda: (until(condition), action(*args)), daemon=True).start()
+
+
+def _gated(gate, index):
+    say("busy", os.getpid())
+    parts.wait_for(gate)
+    say("loaded", index)
+
+
+def gated(gate="go"):
+    """Work that lasts until a file exists."""
+    return functools.partial(_gated, gate)
+
+
+def allow(gate="go"):
+    open(gate, "w").close()
+
+
+def blocked_with_cleanup(index):
+    try:
+        parts.blocked(index)
+    finally:
+        say("cleaned")

@@ -1,0 +1,170 @@
+"""Signals at every line in turn, and at random instants."""
+
+import itertools
+import os
+import random
+import signal
+import sys
+import time
+
+import pytest
+import torch
+from support import OPTIONS, PROMPT, Iterable, Stream, all_gone, fix, indices, job, persistent, take
+
+import torchfix
+from torchfix._base import processes
+from torchfix._doctor import parts
+from torchfix._doctor.parts import Samples, index_of, loader, say
+
+FOLDERS = tuple(os.path.dirname(module.__file__) for module in (torchfix, torch.utils.data))
+
+
+def interrupt_at_new_line(action, done):
+    """Run `action`, with a SIGINT at the first line that is not in `done`. False if none is left."""
+    pid, hit = os.getpid(), []
+
+    def trace(frame, event, argument):
+        place = frame.f_code.co_filename, frame.f_lineno
+        if hit or os.getpid() != pid or not place[0].startswith(FOLDERS):
+            return None
+        if event == "line" and place not in done and "_doctor" not in place[0]:
+            done.add(place)
+            hit.append(place)
+            say("line", *place)
+            os.killpg(0, signal.SIGINT)
+        return trace
+
+    try:
+        sys.settrace(trace)
+        try:
+            action()
+        finally:
+            sys.settrace(None)
+        if hit:
+            time.sleep(PROMPT)  # a finalizer cannot raise, so it hands the interrupt on
+    except KeyboardInterrupt:
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        return True
+    assert not hit, f"the interrupt at {hit} was swallowed"
+    return False
+
+
+def trial(phase, options, done):
+    batches, held, seen = loader(Samples(7), worker_init_fn=None, **options), [], []
+
+    def step():
+        seen.extend(itertools.islice(held[0], 1))  # next(), with no gap after it
+
+    if phase != "iter":
+        held.append(iter(batches))
+        take(held[0], 0 if phase == "next" else 7 if phase == "end" else 1)
+    if phase in ("iter", "reset"):
+        held.clear()
+        interrupted = interrupt_at_new_line(lambda: held.append(iter(batches)), done)
+        assert indices(held[0] if held else batches) == list(range(7))
+    elif phase == "drop":
+        interrupted = interrupt_at_new_line(held.clear, done)
+    else:
+        interrupted = interrupt_at_new_line(lambda: (step(), step()), done)
+        assert indices([*seen, *held[0]]) == (list(range(7)) if phase == "next" else [])
+    return interrupted
+
+
+@pytest.mark.once
+@fix("interrupts")
+@job(600)
+@pytest.mark.parametrize(
+    "phase, options",
+    [
+        ("iter", {"pin_memory": True}),
+        ("next", {}),
+        ("next", {"pin_memory": True}),
+        ("end", {}),
+        ("drop", {"pin_memory": True}),
+        pytest.param("reset", {"persistent_workers": True}, marks=persistent),
+    ],
+)
+def test_sigint_at_each_line_in_turn(phase, options):
+    parts.allow_pinning()
+    list(loader(Samples(1)))
+    done = set()
+    while trial(phase, options, done):
+        all_gone(PROMPT)
+    assert len(done) > 20
+
+
+def takes_a_while(index):
+    time.sleep(0.01)
+
+
+def storm_job(plan):
+    options = {name: plan[name] for name in ("pin_memory", "persistent_workers") if name in OPTIONS}
+    work = takes_a_while if plan["slow"] else parts.quick
+    kind = Stream if plan["stream"] and Iterable is not object else Samples
+    parts.allow_pinning()
+    batches, stop = loader(kind(plan["size"], work), **options), []
+    signal.signal(signal.SIGTERM, lambda *_: stop.append(say("handler", os.getpid())))
+    list(loader(Samples(1), num_workers=0))  # torch's own lazy imports can drop a Ctrl-C
+    state = {"now": (None, [])}
+
+    def train(enough):
+        """May be cut anywhere and called again: each change is one store, or one call into C."""
+        while True:
+            iterator, seen = state["now"]
+            if iterator is None:
+                if enough():
+                    return
+                state["now"] = iter(batches), []
+                continue
+            count = len(seen)
+            if count != plan["break_at"]:
+                seen.extend(itertools.islice(iterator, 1))
+            if len(seen) == count:
+                assert list(map(index_of, seen)) == list(range(plan["size"]))[: plan["break_at"]]
+                iterator = None
+                state["now"] = None, []
+
+    try:
+        say("ready")
+        train(lambda: stop)
+    except KeyboardInterrupt:
+        if plan["mode"] != "resume":
+            raise
+        train(iter([False, True]).__next__)
+    except RuntimeError as error:
+        assert plan["mode"] == "kill_worker" and "is killed by signal" in str(error)
+    say("finished")
+
+
+@pytest.mark.parametrize("mode", ["exit", "resume", "preempt", "kill_worker", "kill_main"])
+def test_storm(launch, request, mode):
+    for number in range(request.config.getoption("--storm-trials")):
+        rng = random.Random(f"{request.config.getoption('--storm-seed')} {mode} {number}")
+        switches = ("pin_memory", "persistent_workers", "slow", "stream")
+        plan = {name: rng.random() < 0.5 for name in switches}
+        plan.update(mode=mode, size=rng.choice([1, 2, 5, 12]), break_at=rng.choice([None, 1, 3]))
+        print(plan)
+        job = launch(storm_job, plan)
+        job.wait_for("ready")
+        time.sleep(0.25 * rng.random())
+        if mode == "exit":
+            job.signal_group(signal.SIGINT)
+            job.finish_interrupted()
+        elif mode == "kill_main":
+            os.kill(job.pid, signal.SIGKILL)
+            job.until(lambda: not job.processes(), "end of the workers", PROMPT)  # noqa: B023
+        elif mode == "kill_worker":
+            job.until(lambda: strike(job), "error")  # noqa: B023
+            job.finish()
+        else:
+            job.signal_group(signal.SIGINT if mode == "resume" else signal.SIGTERM)
+            job.wait_for("finished")
+            job.finish()
+            assert job.said("handler") == ([] if mode == "resume" else [str(job.pid)])
+
+
+def strike(job):
+    """A worker that was already released does not count, so go on until one has."""
+    for pid in {*job.workers[-1:]} & {*job.processes()}:
+        processes.send(pid, signal.SIGKILL)
+    return job.said("finished") or job.status is not None

@@ -1,0 +1,171 @@
+"""Promise 12, the four functions, and the settings."""
+
+import json
+import sys
+import warnings
+
+import pytest
+import torch
+from support import all_gone, ctrl_c, indices, job, take
+
+import torchfix
+from torchfix import _patching
+from torchfix._base import settings
+from torchfix._doctor.parts import Samples, loader
+
+MODULE = torch.utils.data.dataloader
+ITERATOR = getattr(MODULE, "_MultiProcessingDataLoaderIter", None) or MODULE._DataLoaderIter
+CHECK = """
+from torch.utils.data import DataLoader
+assert torchfix.status()["frameworks"]["torch"]["on"]
+assert hasattr(iter(DataLoader([1], num_workers=1, collate_fn=list)), "_torchfix")
+"""
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import torchfix, sys; assert 'torch' not in sys.modules",
+        pytest.param("import torch, torchfix", marks=pytest.mark.once),
+        pytest.param(
+            "import importlib, torchfix, torch; importlib.reload(torchfix); torchfix.enable()",
+            marks=pytest.mark.once,
+        ),
+        pytest.param(
+            "import threading; t = threading.Thread(target=__import__, args=['torchfix']);"
+            "t.start(); import torch; t.join(); import torchfix",
+            marks=pytest.mark.once,
+        ),
+    ],
+    ids=["before", "after", "twice", "thread"],
+)
+def test_import_order(execute, code):
+    job = execute(sys.executable, "-c", code + CHECK, TORCHFIX_START_METHOD="fork")
+    job.finish(limit=90)
+    assert "torchfix" not in job.stderr
+
+
+def test_without_torch_it_loads_next_to_nothing(execute):
+    code = (
+        "import os, sys; before = set(sys.modules); import torchfix;"
+        "print('new', *sorted(set(sys.modules) - before));"
+        "torchfix.release(); print('why', torchfix.status()['fixes']['worker']['reason'])"
+    )
+    job = execute(sys.executable, "-S", "-c", code)
+    job.finish()
+    assert job.said("new") == ["torchfix torchfix._imports torchfix._patching"]
+    assert job.said("why") == ["torch is not imported yet"]
+
+
+@job
+def test_disable_undoes_every_patch_and_running_iterators_finish_as_they_began():
+    batches = iter(loader(Samples(12)))
+    seen, patches = take(batches, 2), dict(_patching._patches)
+    torchfix.disable()
+    torchfix.disable()
+    assert all(vars(owner)[name] is original for (owner, name), (original, _) in patches.items())
+    assert not torchfix.status()["enabled"]
+    ctrl_c()
+    assert seen + indices(batches) == list(range(12))
+    all_gone()
+    stock = iter(loader(Samples(4)))
+    assert type(stock) is ITERATOR
+    torchfix.enable()
+    torchfix.enable()
+    assert indices(stock) == indices(loader(Samples(4))) == [0, 1, 2, 3]
+    assert _patching._patches.keys() == patches.keys()
+
+
+@job(TORCHFIX_DISABLE="Pin-Loop, worker")
+def test_status_says_why_a_fix_is_off():
+    status = json.loads(json.dumps(torchfix.status()))
+    assert status["frameworks"]["torch"]["version"] == torch.__version__
+    off = {name: fix["reason"] for name, fix in status["fixes"].items() if not fix["on"]}
+    assert off == dict.fromkeys(["pin_loop", "worker"], "TORCHFIX_DISABLE names it")
+
+
+@job
+def test_each_fix_can_be_off_alone():
+    import os
+
+    from torchfix._doctor import parts
+
+    parts.allow_pinning()
+    for name in settings.FIXES:
+        os.environ["TORCHFIX_DISABLE"] = name
+        for pin in (False, True):
+            assert indices(loader(Samples(6), pin_memory=pin)) == list(range(6))
+            all_gone()
+
+
+@job
+@pytest.mark.parametrize("change", ["version", "layout", "wrapt"])
+def test_an_unknown_torch(change):
+    torchfix.disable()
+    torch.__version__ = "9.1.0"
+    if change == "layout":
+        original = ITERATOR.__init__
+        ITERATOR.__init__ = lambda self, source: original(self, source)
+    elif change == "wrapt":
+        sys.modules["wrapt"] = None
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            torchfix.enable()
+            assert indices(loader(Samples(3))) == [0, 1, 2]
+    told = [str(warning.message) for warning in caught if warning.category is RuntimeWarning]
+    state = torchfix.status()["frameworks"]["torch"]
+    if change == "version":
+        assert state["on"] and not told
+    else:
+        assert not state["on"] and ("__init__" if change == "layout" else "wrapt") in state["reason"]
+        assert told == [f"torch 9.1.0 keeps its stock DataLoader: {state['reason']}"]
+
+
+@pytest.fixture
+def read(monkeypatch):
+    def read(**variables):
+        monkeypatch.setenv("_TORCHFIX_WARNED", "")
+        for name, value in variables.items():
+            monkeypatch.setenv(f"TORCHFIX_{name}", value)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            settings.read()
+            return settings.read(), [str(warning.message) for warning in caught]
+
+    return read
+
+
+@pytest.mark.parametrize("text", ["1", "true", " Yes ", "ON", "all", "0", "off", "No", "", " "])
+def test_disable_accepts_what_people_type(read, text):
+    found, told = read(DISABLE=text)
+    assert not told
+    assert bool(found.fixes) == (text in ("0", "off", "No", "", " "))
+
+
+@pytest.mark.parametrize("text, seconds", [(" 2.5 ", 2.5), ("10s", 10), ("Off", 0), ("", 5)])
+def test_seconds_accept_what_people_type(read, text, seconds):
+    found, told = read(GRACE_SECONDS=text)
+    assert (found.grace, told) == (seconds, [])
+
+
+@pytest.mark.parametrize(
+    "name, text, valid",
+    [
+        ("DISABLE", "shutdwon", "interrupts, shutdown, pin_loop"),
+        ("GRACE_SECONDS", "-1", "number of seconds"),
+        ("STALL_SECONDS", "nan", "number of seconds"),
+        ("START_METHOD", "spwan", "fork, spawn, forkserver"),
+    ],
+)
+def test_a_bad_setting_gets_one_warning_and_the_default(read, name, text, valid):
+    default, _ = read()
+    found, (message,) = read(**{name: text})
+    assert f"TORCHFIX_{name}={text!r}" in message and valid in message
+    assert vars(found) == vars(default)
+
+
+def test_a_warning_of_ours_does_not_end_a_program_under_w_error(execute):
+    job = execute(sys.executable, "-Werror", "-c", "import torchfix", TORCHFIX_GRACE_SECONDS="x")
+    job.finish()
+    assert job.stderr.count("TORCHFIX_GRACE_SECONDS") == 1

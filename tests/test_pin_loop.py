@@ -1,0 +1,106 @@
+"""Promise 7. Without a GPU, stand-ins replace the device calls, and the real thread runs."""
+
+import os
+import signal
+import threading
+
+import pytest
+import torch
+from support import (
+    PROMPT,
+    all_gone,
+    allow,
+    fix,
+    indices,
+    job,
+    persistent,
+    said,
+    take,
+    until,
+    workers_of,
+)
+
+from torchfix._doctor import parts
+from torchfix._doctor.parts import Samples, loader, say
+
+KEPT = []
+
+
+def pinned(dataset, **options):
+    parts.allow_pinning()
+    return loader(dataset, pin_memory=True, **options)
+
+
+@fix("pin_loop")
+@job
+def test_pytorch_23646_nothing_is_pinned_after_shutdown():
+    def slow_pin(tensor, *args):
+        say("pinning")
+        parts.wait_for()
+        return tensor
+
+    batches = pinned(Samples(work=lambda index: say("loaded")), num_workers=2)
+    torch.Tensor.pin_memory = slow_pin
+    batches = iter(batches)
+    until(lambda: said("pinning") and said("loaded") == 4)
+    del batches
+    allow()
+    all_gone()
+    assert said("pinning") == 1
+
+
+@fix("pin_loop")
+@job(TORCHFIX_GRACE_SECONDS="600")
+def test_the_pin_thread_stops_before_the_workers_do():
+    batches = iter(pinned(Samples(work=parts.blocked_in_native_code)))
+    (thread,) = [value for value in vars(batches).values() if isinstance(value, threading.Thread)]
+    workers = workers_of(batches)
+    until(lambda: said("busy") == 2)
+    del batches
+    thread.join(PROMPT)
+    assert not thread.is_alive()
+    for worker in workers:
+        os.kill(worker.pid, signal.SIGKILL)
+
+
+class Bulky(Samples):
+    def __getitem__(self, index):
+        return bytes(4 << 20), torch.zeros(1)  # far more than a pipe holds
+
+
+@fix("pin_loop")
+@job
+def test_a_worker_killed_halfway_through_a_message_is_one_error():
+    batches = iter(pinned(Bulky()))
+    next(batches)
+    with pytest.raises(RuntimeError, match="killed by signal: Killed.*exited unexpectedly"):
+        os.kill(workers_of(batches)[0].pid, signal.SIGKILL)
+        for _ in batches:
+            pass
+    all_gone(PROMPT)
+
+
+@persistent
+@fix("pin_loop")
+@job
+def test_pinned_persistent_workers_run_epochs_and_exit():
+    KEPT.append(pinned(Samples(8), persistent_workers=True))
+    assert indices(KEPT[0]) == indices(KEPT[0]) == list(range(8))
+    assert take(iter(KEPT[0]), 2) == [0, 1]
+
+
+class BadToUnpickle:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+def unpickle_badly():
+    with pytest.raises(RuntimeError, match="Pin memory thread exited unexpectedly"):
+        list(pinned(Samples(4), collate_fn=lambda batch: BadToUnpickle()))
+
+
+def test_a_real_fault_in_the_pin_thread_is_still_shown(launch):
+    job = launch(unpickle_badly, start_method="fork")
+    job.until(lambda: job.status is not None, "exit")
+    assert job.status == 0
+    assert "not a number" in job.stderr

@@ -1,0 +1,257 @@
+"""Promises 5, 6, 9 and 11: leaving a loop, orphans, forks and leaks."""
+
+import gc
+import glob
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import torch
+from support import (
+    LONG_GRACE,
+    PROMPT,
+    Stream,
+    all_gone,
+    allow,
+    blocked_with_cleanup,
+    fix,
+    gated,
+    indices,
+    iterable,
+    job,
+    persistent,
+    said,
+    take,
+    until,
+    when,
+    workers_of,
+)
+
+from torchfix._doctor import experiments, parts
+from torchfix._doctor.parts import Samples, loader, say
+
+KEPT = []
+
+
+@fix("shutdown")
+def test_break_does_not_wait_but_exit_does(launch):
+    experiments.leave(launch(experiments.leave_early))
+
+
+@fix("worker")
+def test_workers_die_with_a_killed_parent(launch):
+    experiments.orphans(launch(experiments.wait_on_native_code))
+
+
+class Batched(Samples):
+    def __getitems__(self, batch):
+        assert type(batch) is list
+        return [self[index] for index in batch]
+
+
+def loads_batches():
+    return hasattr(torch.utils.data, "StackDataset")
+
+
+@fix("shutdown")
+@job(**LONG_GRACE)
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "map",
+        "subset",
+        pytest.param("stream", marks=iterable),
+        pytest.param("batched", marks=pytest.mark.skipif(not loads_batches(), reason="torch 2.1")),
+    ],
+)
+def test_a_released_worker_finishes_the_sample_in_hand_and_no_more(kind):
+    dataset = {"stream": Stream, "batched": Batched}.get(kind, Samples)(1000, gated())
+    if kind == "subset":
+        dataset = torch.utils.data.Subset(dataset, range(1000))
+    batches = iter(loader(dataset, batch_size=5))
+    workers = workers_of(batches)
+    until(lambda: said("busy") == 2)
+    del batches
+    assert said("loaded") == 0 and all(worker.is_alive() for worker in workers)
+    allow()
+    all_gone()
+    assert said("loaded") == (10 if kind == "batched" else 2)
+    assert said("closed") == (2 if kind == "stream" else 0)
+    assert [worker.exitcode for worker in workers] == [0, 0]
+
+
+@fix("shutdown")
+@job(TORCHFIX_GRACE_SECONDS="0.2")
+def test_after_the_grace_workers_are_unwound():
+    batches = iter(loader(Samples(work=blocked_with_cleanup)))
+    until(lambda: said("busy") == 2)
+    del batches
+    all_gone(PROMPT)
+    assert said("cleaned") == 2
+
+
+def runs_decoder(index):
+    KEPT.append(subprocess.Popen(["sleep", "600"]))
+    parts.blocked_in_native_code(index)
+
+
+@fix("shutdown")
+@job(TORCHFIX_GRACE_SECONDS="0.2")
+def test_a_stuck_worker_is_killed_with_its_children():
+    batches = iter(loader(Samples(work=runs_decoder)))
+    until(lambda: said("busy") == 2)
+    del batches
+    all_gone(PROMPT)  # and the harness finds any process that is left
+
+
+@fix("shutdown")
+@job(**LONG_GRACE)
+def test_new_workers_wait_for_released_ones_interruptibly():
+    batches = iter(loader(Samples(work=gated())))
+    until(lambda: said("busy") == 2)
+    del batches
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit())
+    signal.setitimer(signal.ITIMER_REAL, 0.2)
+    with pytest.raises(SystemExit):
+        iter(loader(Samples(4)))
+    assert said("worker") == 2
+    allow()
+    assert indices(loader(Samples(4))) == [0, 1, 2, 3]
+
+
+def exit_with_stuck_workers():
+    KEPT.append(iter(loader(Samples(work=parts.blocked))))
+    until(lambda: said("busy") == 2)
+    multiprocessing.util.Finalize(None, say, ["exiting"], exitpriority=1000)
+
+
+@fix("worker")
+def test_ctrl_c_ends_the_wait_at_exit(launch):
+    job = launch(exit_with_stuck_workers, **LONG_GRACE)
+    job.wait_for("exiting")
+    time.sleep(0.2)
+    assert job.status is None and len(job.processes()) >= 3
+    job.signal_group(signal.SIGINT)
+    job.finish(limit=PROMPT)
+
+
+def exit_in_loop():
+    batches = iter(loader(Samples(work=gated())))
+    until(lambda: said("busy") == 2)
+    multiprocessing.util.Finalize(None, allow, exitpriority=1000)
+    KEPT.append(batches)
+    sys.exit(3)
+
+
+@fix("shutdown")
+@job
+def test_a_child_process_lets_its_workers_finish_at_exit():
+    child = multiprocessing.Process(target=exit_in_loop)
+    child.start()
+    child.join()
+    assert (child.exitcode, said("loaded") >= 2) == (3, True)
+    assert said("loaded") == said("busy")
+
+
+@job
+def test_exit_with_a_global_iterator_whose_tasks_overflow_a_pipe():
+    KEPT.append(iter(loader(range(10**6), batch_size=50000, num_workers=1)))
+    assert parts.index_of(next(KEPT[0])) == 0
+
+
+@job(TORCHFIX_GRACE_SECONDS="0.1")
+def test_exit_while_a_daemon_thread_is_inside_next():
+    threading.Thread(target=list, args=[loader(Samples(work=parts.blocked))], daemon=True).start()
+    until(lambda: said("busy") == 2)
+
+
+@job
+def test_mxnet_13126_in_torch_break_at_once_is_quiet():
+    for _ in range(10):
+        for batch in loader(Samples(), batch_size=32):
+            assert len(batch) == 32
+            break
+
+
+def usage():
+    all_gone()
+    return sorted(os.listdir("/proc/self/fd")), sorted(os.listdir("."))
+
+
+@fix("shutdown")
+@job
+@pytest.mark.parametrize("kind", ["plain", "long_tasks", pytest.param("pinned", marks=persistent)])
+def test_mxnet_13537_in_torch_many_loaders_leak_nothing(kind):
+    def cycle(work=parts.quick):
+        options = {"batch_size": 20000 if kind == "long_tasks" else 2}
+        if kind == "pinned":
+            options.update(pin_memory=True, persistent_workers=True)
+        batches = iter(loader(range(10**5), num_workers=3, **options))
+        next(batches)
+        os.environ["TORCHFIX_GRACE_SECONDS"] = "0"
+        stuck = said("busy") + 1
+        batches = iter(loader(Samples(work=parts.blocked_in_native_code), num_workers=1))
+        until(lambda: said("busy") == stuck)
+
+    parts.allow_pinning()
+    gc.disable()
+    cycle()
+    before = usage()
+    for _ in range(3):
+        cycle()
+    assert usage() == before
+
+
+def share_by_file(worker_id):
+    torch.multiprocessing.set_sharing_strategy("file_system")
+    parts.announce(worker_id)
+
+
+@fix("shutdown")
+@job
+def test_break_leaves_no_file_in_shared_memory():
+    torch.multiprocessing.set_sharing_strategy("file_system")
+    batches = iter(loader(Samples(work=gated(), first=5), worker_init_fn=share_by_file))
+    patterns = [f"/dev/shm/torch_{worker.pid}_*" for worker in workers_of(batches)]
+    take(batches, 3)
+    until(lambda: said("busy") == 2)
+    assert any(map(glob.glob, patterns))
+    when(lambda: said("dropping"), allow)
+    say("dropping")
+    del batches
+    all_gone()
+    assert not any(map(glob.glob, patterns))
+
+
+def collects_garbage(index):
+    gc.collect()
+
+
+@fix("shutdown")
+@job(start_method="fork")
+def test_an_iterator_that_a_worker_inherits_is_inert():
+    gc.disable()
+    cycle = [iter(loader(Samples()))]
+    cycle.append(cycle)
+    del cycle
+    parts.warnings.simplefilter("ignore", DeprecationWarning)  # the first loader has threads
+    assert indices(loader(Samples(2, collects_garbage))) == [0, 1]
+
+
+@job
+def test_an_iterator_that_a_plain_fork_inherits_is_inert():
+    parts.warnings.simplefilter("ignore", DeprecationWarning)
+    batches = iter(loader(Samples(20)))
+    seen = take(batches, 2)
+    if os.fork() == 0:
+        with pytest.raises(RuntimeError, match="belongs to process"):
+            next(batches)
+        assert indices(loader(Samples(3))) == [0, 1, 2]
+        sys.exit()  # through every exit hook
+    assert os.wait()[1] == 0
+    assert seen + indices(batches) == list(range(20))

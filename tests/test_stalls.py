@@ -1,0 +1,218 @@
+"""Promise 10: no silent hang, and no report where there is no hang."""
+
+import ctypes
+import faulthandler
+import multiprocessing
+import os
+import pdb
+import signal
+import sys
+import threading
+import time
+
+import pytest
+import torch
+from support import allow, fix, gated, indices, job, said, until
+
+from torchfix._doctor import parts
+from torchfix._doctor.parts import Samples, loader, say
+
+SOON = {"TORCHFIX_STALL_SECONDS": "0.4"}
+LOCK = threading.Lock()
+
+
+def needs_lock(index):
+    with LOCK:
+        pass
+
+
+def fork_with_lock_held(workers=2):
+    with LOCK:
+        batches = iter(loader(Samples(work=needs_lock), num_workers=workers, batch_size=2))
+    say("first", parts.index_of(next(batches)), multiprocessing.get_start_method(allow_none=True))
+
+
+@fix("stall_report")
+def test_a_lock_held_across_fork_is_named_with_its_cure(launch):
+    job = launch(fork_with_lock_held, 6, start_method="fork", RANK="3", **SOON)
+    job.until(lambda: "Workers 0-5 are asleep" in job.stderr, "report of all workers together")
+    text = job.stderr
+    assert "torchfix: rank 3: DataLoader has waited" in text
+    assert "owes batch 0, of sample indices [0, 1]. It is loading sample 0" in text
+    assert any(f"Worker 0 (pid {pid})" in text for pid in job.workers)
+    assert "in needs_lock\n      with LOCK:" in text
+    assert "TORCHFIX_START_METHOD=spawn" in text
+
+
+def test_the_start_method_setting_cures_it_and_leaves_the_default_alone(launch):
+    job = launch(fork_with_lock_held, 1, start_method="", TORCHFIX_START_METHOD=" Spawn ")
+    assert job.wait_for("first") == "0 None"
+    job.finish()
+
+
+@job(TORCHFIX_START_METHOD="spawn")
+def test_a_dataset_that_does_not_pickle_names_the_setting():
+    parts.warnings.simplefilter("ignore")  # from 2.10 torch warns as well
+    with pytest.raises(Exception, match="(?s)(pickle|local object).*TORCHFIX_START_METHOD=spawn"):
+        iter(loader(Samples(work=lambda index: None)))
+
+
+def reads_dead_pipe(index):
+    os.read(os.pipe()[0], 1)
+
+
+def spins_in_native_code(index):
+    lock = ctypes.c_int()
+    libc = ctypes.PyDLL(None)
+    libc.pthread_spin_init(ctypes.byref(lock), 0)
+    libc.pthread_spin_lock(ctypes.byref(lock))
+    libc.pthread_spin_lock(ctypes.byref(lock))
+
+
+def wait_on(work, timeout=0):
+    work = globals().get(work) or getattr(parts, work)
+    try:
+        list(loader(Samples(work=work, first=1), num_workers=1, timeout=timeout))
+    except RuntimeError as error:
+        say("error", str(error).replace("\n", " | "))
+
+
+@fix("stall_report")
+@pytest.mark.parametrize(
+    "work, activity",
+    [
+        ("blocked_in_native_code", "asleep"),
+        ("spins_in_native_code", "using the CPU"),
+        ("reads_dead_pipe", "asleep"),
+    ],
+)
+def test_the_report_has_the_workers_stack(launch, work, activity):
+    job = launch(wait_on, work, **SOON)
+    job.until(lambda: f"in {work}\n" in job.stderr, "stack")
+    assert f"(pid {job.workers[0]}) is {activity}:" in job.stderr
+    if work != "blocked_in_native_code":
+        assert "TORCHFIX_START_METHOD" not in job.stderr
+
+
+@fix("stall_report")
+def test_a_timeout_keeps_torchs_words_and_adds_the_facts(launch):
+    job = launch(wait_on, "blocked_in_native_code", 1, TORCHFIX_GRACE_SECONDS="0")
+    message = job.wait_for("error")
+    assert message.startswith("DataLoader timed out after 1 seconds")
+    assert "in blocked_in_native_code" in message and str(job.workers[0]) in message
+    job.finish()
+
+
+@fix("stall_report")
+def test_ctrl_c_after_a_long_wait_says_where_the_worker_was(launch):
+    job = launch(wait_on, "reads_dead_pipe", **SOON)
+    job.until(lambda: job.stderr.count("The run goes on") == 2, "second report")
+    job.signal_group(signal.SIGINT)
+    job.finish_interrupted()
+    assert "in reads_dead_pipe" in job.stderr.partition("when interrupted")[2]
+
+
+def stuck_sampler():
+    yield from ([index] for index in range(6))
+    time.sleep(600)
+
+
+def stuck_pin(tensor, *args):
+    time.sleep(600)
+
+
+def wait_in_main(where):
+    if where == "stuck_pin":
+        parts.allow_pinning()
+        torch.Tensor.pin_memory = stuck_pin
+    list(loader(Samples(), batch_sampler=stuck_sampler(), pin_memory=where == "stuck_pin"))
+
+
+@fix("stall_report")
+@pytest.mark.parametrize(
+    "where, words", [("stuck_sampler", "stuck in the sampler"), ("stuck_pin", "pin-memory thread")]
+)
+def test_the_report_names_the_sampler_or_the_pin_thread(launch, where, words):
+    job = launch(wait_in_main, where, **SOON)
+    job.until(lambda: words in job.stderr and f"in {where}" in job.stderr, "report")
+
+
+def hang_in_fork():
+    with open("own", "w") as own:
+        faulthandler.dump_traceback_later(1.5, file=own)
+        libc = ctypes.CDLL(None)
+        for _ in range(2):  # as a deadlocked BLAS hook; our signal ends the first `pause`
+            libc["__register_atfork"](libc.pause, None, None, None)
+        iter(loader(Samples()))
+
+
+@fix("stall_report")
+def test_centernet_a_hang_in_fork_is_reported(launch):
+    job = launch(hang_in_fork, start_method="fork", **SOON)
+    job.until(lambda: "in hang_in_fork" in job.stderr, "report")
+    assert "popen_fork" in job.stderr and "TORCHFIX_START_METHOD=spawn" in job.stderr
+    job.until(lambda: "Timeout" in (job.folder / "own").read_text(), "dump of the program's own")
+    os.kill(job.pid, signal.SIGTERM)
+    job.finish([-signal.SIGTERM])
+
+
+def sleeps_in_native_code(index):
+    library = (ctypes.PyDLL if index else ctypes.CDLL)(None)  # with the GIL, and without
+    assert library.usleep(1_400_000 if index else 700_000) == 0, "a signal cut the sleep short"
+
+
+def load_slowly():
+    assert indices(loader(Samples(2, sleeps_in_native_code), num_workers=1)) == [0, 1]
+
+
+@fix("stall_report")
+def test_asking_for_a_stack_does_not_harm_a_healthy_worker(launch):
+    job = launch(load_slowly, TORCHFIX_STALL_SECONDS="0.2")
+    job.finish()
+    assert "in sleeps_in_native_code" in job.stderr
+
+
+class Keyboard:
+    def readline(self):
+        time.sleep(1)
+        return "continue\n"
+
+
+def sampler_with_breakpoint():
+    yield from ([index] for index in range(6))
+    debugger = pdb.Pdb(stdin=Keyboard(), stdout=sys.stdout)
+    debugger.use_rawinput = False
+    debugger.set_trace()
+    yield [6]
+
+
+@job(TORCHFIX_STALL_SECONDS="0.5", start_method="fork")
+@pytest.mark.parametrize("pause", ["consumer", "debugger", "handler"])
+def test_a_pause_is_not_a_stall(pause):
+    if pause == "consumer":
+        batches = iter(loader(Samples(7)))
+        time.sleep(1)
+    elif pause == "debugger":
+        batches = loader(Samples(), batch_sampler=sampler_with_breakpoint())
+    else:
+        signal.signal(signal.SIGALRM, lambda *_: (time.sleep(1.5), allow()))
+        batches = iter(loader(Samples(7, gated()), timeout=1))
+        until(lambda: said("busy") == 2)
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+    assert indices(batches) == list(range(7))
+
+
+def load_with_timeout():
+    assert indices(loader(Samples(4, gated()), timeout=2)) == [0, 1, 2, 3]
+
+
+def test_a_stopped_job_is_not_a_stall(launch):
+    job = launch(load_with_timeout, TORCHFIX_STALL_SECONDS="2", start_method="fork")
+    job.wait_for("busy", 2)
+    job.signal_group(signal.SIGSTOP)
+    time.sleep(2.5)
+    job.signal_group(signal.SIGCONT)
+    time.sleep(0.2)
+    job.allow()
+    job.finish()
+    assert job.stderr == ""

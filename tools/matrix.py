@@ -1,0 +1,99 @@
+"""Read compat_matrix.yaml, record results in it, and generate the files that derive from it."""
+
+import fcntl
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any, Dict, Tuple
+
+import yaml
+
+ROOT = Path(__file__).resolve().parents[1]
+SOURCE = ROOT / "compat_matrix.yaml"
+_TABLE = re.compile(r"(?<=<!-- generated -->\n).*(?=<!-- end generated -->)", re.S)
+
+
+def load() -> Dict[str, Any]:
+    return yaml.safe_load(SOURCE.read_text(encoding="utf-8"))
+
+
+def runnable() -> Dict[str, Any]:
+    return {name: row for name, row in load()["rows"].items() if "python" in row}
+
+
+def record(row: str, result: Dict[str, Any]) -> None:
+    with open(str(SOURCE), "r+", encoding="utf-8") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # rows may run side by side
+        text = file.read()
+        matrix = yaml.safe_load(text)
+        results = {**(matrix["results"] or {}), row: result}
+        lines = [f"  {n}: {json.dumps(results[n])}\n" for n in matrix["rows"] if n in results]
+        file.seek(0)
+        file.write(text[: text.index("\nresults:")] + "\nresults:\n" + "".join(lines))
+        file.truncate()
+        file.flush()
+        generate()
+
+
+def layout_of(matrix: Dict[str, Any], row: str) -> str:
+    def release(version: str) -> Tuple[int, ...]:
+        return tuple(map(int, version.split(".")[:2]))
+
+    package, _, version = row.partition("-")
+    return next(
+        name
+        for name, (first, last) in matrix["layouts"].items()
+        if name.startswith(package + "-") and release(first) <= release(version) <= release(last)
+    )
+
+
+def derived() -> Dict[Path, str]:
+    """Each generated file, with the text that it should have."""
+    matrix, page = load(), ROOT / "docs" / "compatibility.md"
+    layouts = "".join(f'    "{n}": ("{a}", "{b}"),\n' for n, (a, b) in matrix["layouts"].items())
+    module = (
+        '"""Generated from compat_matrix.yaml by `./dev generate`: loading YAML takes 40 ms."""\n'
+        f"\nLAYOUTS = {{\n{layouts}}}\n"
+    )
+    return {
+        ROOT / "torchfix" / "_base" / "matrix.py": module,
+        page: _TABLE.sub(lambda _: _table(matrix), page.read_text(encoding="utf-8")),
+    }
+
+
+def _table(matrix: Dict[str, Any]) -> str:
+    lines = [
+        "| Release | Python | Layout | Tests | `doctor` | Stock torch fails | Run on |",
+        "|---|---|---|---|---|---|---|",
+    ]
+    notes = []
+    for name, row in matrix["rows"].items():
+        result = (matrix["results"] or {}).get(name)
+        cells = [name.replace("-", " "), row.get("python", ""), layout_of(matrix, name)]
+        if result is None:
+            cells += ["**not run**", "", "", ""]
+        else:
+            failed = f", **{result['failed']} failed**" if result["failed"] else ""
+            cells += [f"{result['passed']} passed{failed}", result.get("doctor", "")]
+            cells += [", ".join(result.get("stock_fails", [])), result["date"]]
+        lines.append(f"| {' | '.join(cells)} |")
+        if "note" in row:
+            notes.append(f"- **{cells[0]}.** {row['note']}")
+    frameworks = matrix["frameworks"]
+    versions = ", ".join(f"{name} {version}" for name, version in frameworks["versions"].items())
+    closing = f"Frameworks, tested on {frameworks['row'].replace('-', ' ')}: {versions}."
+    return "\n".join([*lines, "", *notes, "", closing, ""])
+
+
+def generate() -> None:
+    for path, text in derived().items():
+        if path.read_text(encoding="utf-8") != text:
+            path.write_text(text, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] == ["--jobs"]:  # for GitHub Actions
+        print(json.dumps([{"row": n, "python": row["python"]} for n, row in runnable().items()]))
+    else:
+        generate()

@@ -1,0 +1,111 @@
+"""The `status` and `doctor` commands, as text and as JSON."""
+
+import importlib
+import json
+import os
+import platform
+import sys
+from contextlib import redirect_stdout
+from importlib.util import find_spec
+from typing import Any, Dict, Optional
+
+from .. import _patching, _status
+from . import hook
+
+
+def _paint(text: str, good: bool, width: int = 0) -> str:
+    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    if plain or not sys.stdout.isatty():
+        return text.ljust(width)
+    return f"\x1b[{32 if good else 31}m{text}\x1b[0m" + " " * (width - len(text))
+
+
+def _collect(clash: Optional[str], *frameworks: str) -> Dict[str, Any]:
+    _patching.enable()
+    failures = {}
+    for module, name in _patching.FRAMEWORKS.items():
+        if name in frameworks:
+            try:
+                with redirect_stdout(sys.stderr):  # keeps the JSON clean
+                    found = find_spec(name) and importlib.import_module(module)
+                failures[name] = None if found else "not installed"
+            except Exception as error:
+                failures[name] = f"importing it failed with {error!r}"
+    facts = _status.collect()
+    for name, failure in failures.items():
+        if failure:
+            facts["frameworks"][name]["reason"] = failure
+    loaded = any(framework["version"] for framework in facts["frameworks"].values())
+    if clash or not loaded:
+        reason = "name clash" if clash else f"torch: {failures['torch']}"
+        facts["fixes"] = {name: {"on": False, "reason": reason} for name in facts["fixes"]}
+    if clash:
+        facts["enabled"] = False
+        for framework in facts["frameworks"].values():
+            framework.update(on=False, reason="name clash")
+    hooks = [str(path) for path in hook.installed()]
+    return {"python": platform.python_version(), **facts, "hooks": hooks, "name_clash": clash}
+
+
+def status(as_json: bool, clash: Optional[str]) -> int:
+    facts = _collect(clash, *_patching.FRAMEWORKS.values())
+    if as_json:
+        print(json.dumps(facts, indent=2))
+        return 0
+
+    def state(item: Dict[str, Any]) -> str:
+        return _paint("on", True) if item["on"] else f"{_paint('off', False)}: {item['reason']}"
+
+    rows = [("python", facts["python"])]
+    for name, item in facts["frameworks"].items():
+        if item["version"]:
+            rows.append((name, f"{item['version']}, layout {item['layout']}, {state(item)}"))
+        else:
+            rows.append((name, item["reason"]))
+    rows += [(f"fix {name}", state(item)) for name, item in facts["fixes"].items()]
+    for name, value in facts["settings"].items():
+        rows.append((name, f"{value:g}" if isinstance(value, float) else value or "not set"))
+    rows.append(("start-up hook", ", ".join(facts["hooks"]) or "none"))
+    rows.append(("name clash", _paint(clash, False) if clash else "none"))
+    for name, text in rows:
+        print(f"{name:24}{text}")
+    return 0
+
+
+def doctor(as_json: bool, clash: Optional[str]) -> int:
+    facts = _collect(clash, "torch")
+    torch = facts["frameworks"]["torch"]
+    problem = clash or (None if torch["version"] else f"torch: {torch['reason']}")
+    if not problem and not hasattr(os, "fork"):
+        problem = "the experiments need POSIX process groups"
+    results = []
+    if not problem:
+        from .._doctor import experiments
+
+        if not as_json:
+            print(f"torch {torch['version']}, Python {facts['python']}")
+            for name, fix in facts["fixes"].items():
+                if not fix["on"]:
+                    print(f"fix {name} is off: {fix['reason']}")
+            print(f"\n{'':44}{'torchfix':10}stock", flush=True)
+        for result in experiments.run_all():
+            results.append(result)
+            if not as_json:
+                _print_row(result)
+    passed = not problem and all(result["patched"]["ok"] for result in results)
+    if as_json:
+        print(json.dumps({**facts, "ok": passed, "problem": problem, "experiments": results}, indent=2))
+    elif problem:
+        print(f"torchfix-dataloader: cannot run the experiments. {problem}", file=sys.stderr)
+    else:
+        counts = [sum(result[side]["ok"] for result in results) for side in ("patched", "stock")]
+        print("\nOf {}, torchfix passes {} and stock torch {}.".format(len(results), *counts))
+    return 0 if passed else 1
+
+
+def _print_row(result: Dict[str, Any]) -> None:
+    ours, stock = result["patched"], result["stock"]
+    cells = [_paint("ok" if s["ok"] else "FAIL", s["ok"], w) for s, w in ((ours, 10), (stock, 6))]
+    print(f"{result['title']:44}{''.join(cells)}{stock['detail']}".rstrip(), flush=True)
+    if not ours["ok"]:
+        print(f"    with torchfix: {ours['detail']}", flush=True)

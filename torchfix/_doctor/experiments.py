@@ -1,0 +1,140 @@
+"""The doctor's experiments. Each is a script as its author would write it, and a check of it."""
+
+import os
+import signal
+import time
+from contextlib import closing
+from typing import Any, Dict, Iterator
+
+from . import parts
+from .harness import Failed, Job, Launcher, require
+from .parts import Samples, index_of, loader, say
+
+PROMPT = 3.0  # seconds. It tells a stall from none, with room for a busy machine.
+
+
+def wait_on_native_code() -> None:
+    list(loader(Samples(work=parts.blocked_in_native_code)))
+
+
+def ctrl_c(job: Job) -> None:
+    job.wait_for("busy", 2)
+    job.signal_group(signal.SIGINT)
+    job.workers_gone(PROMPT)
+    job.finish_interrupted()
+
+
+def catch_and_go_on() -> None:
+    batches = iter(loader(Samples(20)))
+    seen = [index_of(next(batches)) for _ in range(4)]
+    try:
+        say("ready")
+        time.sleep(600)
+    except KeyboardInterrupt:
+        time.sleep(0.3)  # long enough for a worker that cannot bear the signal to die of it
+    say("complete", seen + [index_of(batch) for batch in batches] == list(range(20)))
+
+
+def resume(job: Job) -> None:
+    job.wait_for("ready")
+    job.signal_group(signal.SIGINT)
+    require(job.wait_for("complete", limit=PROMPT) == "True", "batches were lost or repeated")
+    job.finish()
+
+
+def checkpoint_on_sigterm() -> None:
+    signal.signal(signal.SIGTERM, lambda signum, frame: say("handler", os.getpid()))
+    for step, _ in enumerate(loader(Samples(20))):
+        if step == 4:
+            say("ready")
+            parts.wait_for()
+            time.sleep(0.3)
+    say("saved")
+
+
+def sigterm(job: Job) -> None:
+    job.wait_for("ready")
+    job.signal_group(signal.SIGTERM)
+    job.allow()
+    job.wait_for("saved", limit=PROMPT)
+    require(job.said("handler") == [str(job.pid)], "the handler did not run once, in main")
+    job.finish()
+
+
+def writes_cache(index: int) -> None:
+    say("busy")
+    parts.wait_for("finish")
+    say("written")
+
+
+def leave_early() -> None:
+    batches = iter(loader(Samples(work=writes_cache)))
+    parts.wait_for()
+    del batches
+    say("left")
+
+
+def leave(job: Job) -> None:
+    job.wait_for("busy", 2)
+    job.allow()
+    job.until(lambda: job.said("left"), "return from `break`", PROMPT / 2)
+    job.allow("finish")
+    job.finish()
+    require(len(job.said("written")) == 2, "the samples in hand were cut short")
+
+
+def orphans(job: Job) -> None:
+    job.wait_for("busy", 2)
+    os.kill(job.pid, signal.SIGKILL)
+    job.workers_gone(PROMPT / 2)
+
+
+def lose_a_worker() -> None:
+    batches = iter(loader(Samples()))
+    for _ in range(4):
+        next(batches)
+    try:
+        say("ready")
+        parts.wait_for()
+        time.sleep(0.3)
+    except RuntimeError:
+        return say("error", "stray")
+    try:
+        list(batches)
+    except RuntimeError as error:
+        say("error", str(error).replace("\n", " "))
+
+
+def dead_worker(job: Job) -> None:
+    job.wait_for("ready")
+    victim = job.workers[0]
+    os.kill(victim, signal.SIGKILL)
+    job.allow()
+    message = job.wait_for("error", limit=PROMPT)
+    require(message != "stray", "the error was thrown into the training step")
+    require(f"(pid {victim}) is killed by signal" in message, "the error names no cause")
+    job.finish()
+
+
+EXPERIMENTS = (
+    ("Ctrl-C ends workers stuck in native code", wait_on_native_code, ctrl_c),
+    ("A caught Ctrl-C loses no batch", catch_and_go_on, resume),
+    ("SIGTERM leaves time for a checkpoint", checkpoint_on_sigterm, sigterm),
+    ("`break` does not wait", leave_early, leave),
+    ("Workers die with a killed parent", wait_on_native_code, orphans),
+    ("A dead worker is one clear error", lose_a_worker, dead_worker),
+)
+
+
+def run_all() -> Iterator[Dict[str, Any]]:
+    with closing(Launcher([__name__])) as launch:
+        for title, script, check in EXPERIMENTS:
+            result: Dict[str, Any] = {"name": check.__name__.replace("leave", "break"), "title": title}
+            for side, env in (("stock", {"TORCHFIX_DISABLE": "1"}), ("patched", {})):
+                with launch(script, **env) as job:
+                    try:
+                        check(job)
+                        result[side] = {"ok": True, "detail": ""}
+                    except (Failed, ProcessLookupError) as failure:
+                        result[side] = {"ok": False, "detail": str(failure)}
+            yield result
