@@ -45,7 +45,9 @@ def measure(session: nox.Session, row: str) -> Dict[str, Any]:
     chosen = "not frameworks" if ROWS[row].get("ci") else "not frameworks and not once"
     session.run("pytest", "-q", "-m", chosen, f"--junitxml={report}", success_codes=[0, 1])
     suite = next(ElementTree.parse(report).iter("testsuite"))
-    total, skipped, *bad = (int(suite.attrib[k]) for k in ("tests", "skipped", "failures", "errors"))
+    total, skipped, *bad = (
+        int(suite.attrib[k]) for k in ("tests", "skipped", "failures", "errors")
+    )
     result: Dict[str, Any] = {"passed": total - skipped - sum(bad), "failed": sum(bad)}
     if row.startswith("torch"):
         doctor = [f"{session.bin}/python", "-m", "_torchfix_entry", "doctor", "--json"]

@@ -93,6 +93,32 @@ def test_sigint_at_each_line_in_turn(phase, options):
     assert len(done) > 20
 
 
+@fix("shutdown")
+@job
+@pytest.mark.parametrize("gap", [1, 3, 9, 27])
+def test_two_interrupts_inside_a_finalizer_are_not_swallowed(gap):
+    held, lines, sent = [iter(loader(Samples()))], itertools.count(), []
+
+    def trace(frame, event, argument):
+        if event == "line" and sent and next(lines) == gap:
+            os.kill(os.getpid(), signal.SIGINT)
+        return trace
+
+    def first(frame, event, argument):
+        if event == "call" and frame.f_code.co_name in ("run", "_shutdown_workers"):
+            sent.append(True)
+            os.kill(os.getpid(), signal.SIGINT)  # which also removes this profile function
+
+    with pytest.raises(KeyboardInterrupt):
+        sys.settrace(trace)
+        sys.setprofile(first)
+        held.clear()
+        sys.settrace(None)
+        time.sleep(PROMPT)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    all_gone(PROMPT)
+
+
 def takes_a_while(index):
     time.sleep(0.01)
 
@@ -136,7 +162,9 @@ def storm_job(plan):
     say("finished")
 
 
-@pytest.mark.parametrize("mode", ["exit", "resume", "preempt", "kill_worker", "kill_main"])
+@pytest.mark.parametrize(
+    "mode", ["exit", "double", "resume", "preempt", "kill_worker", "kill_main"]
+)
 def test_storm(launch, request, mode):
     for number in range(request.config.getoption("--storm-trials")):
         rng = random.Random(f"{request.config.getoption('--storm-seed')} {mode} {number}")
@@ -150,6 +178,11 @@ def test_storm(launch, request, mode):
         if mode == "exit":
             job.signal_group(signal.SIGINT)
             job.finish_interrupted()
+        elif mode == "double":
+            job.signal_group(signal.SIGINT)
+            time.sleep(0.02 * rng.random() ** 2)
+            processes.send(-job.pid, signal.SIGINT)
+            job.until(lambda: not job.processes(), "end of the job", PROMPT)  # noqa: B023
         elif mode == "kill_main":
             os.kill(job.pid, signal.SIGKILL)
             job.until(lambda: not job.processes(), "end of the workers", PROMPT)  # noqa: B023

@@ -1,16 +1,18 @@
 """Promise 12, the four functions, and the settings."""
 
 import json
+import os
 import sys
 import warnings
 
 import pytest
 import torch
-from support import all_gone, ctrl_c, indices, job, take
+from support import all_gone, ctrl_c, indices, job, persistent, take
 
 import torchfix
 from torchfix import _patching
 from torchfix._base import settings
+from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader
 
 MODULE = torch.utils.data.dataloader
@@ -76,6 +78,19 @@ def test_disable_undoes_every_patch_and_running_iterators_finish_as_they_began()
     assert _patching._patches.keys() == patches.keys()
 
 
+@persistent
+@job
+def test_a_released_persistent_loader_starts_stock_workers_after_disable():
+    parts.allow_pinning()
+    batches = loader(Samples(4), persistent_workers=True, pin_memory=True)
+    assert indices(batches) == [0, 1, 2, 3]
+    torchfix.release()
+    torchfix.disable()
+    iterator = iter(batches)
+    assert (type(iterator), indices(iterator)) == (ITERATOR, [0, 1, 2, 3])
+    iterator._shutdown_workers()
+
+
 @job(TORCHFIX_DISABLE="Pin-Loop, worker")
 def test_status_says_why_a_fix_is_off():
     status = json.loads(json.dumps(torchfix.status()))
@@ -86,10 +101,6 @@ def test_status_says_why_a_fix_is_off():
 
 @job
 def test_each_fix_can_be_off_alone():
-    import os
-
-    from torchfix._doctor import parts
-
     parts.allow_pinning()
     for name in settings.FIXES:
         os.environ["TORCHFIX_DISABLE"] = name
@@ -118,7 +129,9 @@ def test_an_unknown_torch(change):
     if change == "version":
         assert state["on"] and not told
     else:
-        assert not state["on"] and ("__init__" if change == "layout" else "wrapt") in state["reason"]
+        assert (
+            not state["on"] and ("no layout" if change == "layout" else "wrapt") in state["reason"]
+        )
         assert told == [f"torch 9.1.0 keeps its stock DataLoader: {state['reason']}"]
 
 

@@ -141,6 +141,18 @@ def test_shutting_down_by_hand():
             next(batches)
 
 
+@pytest.mark.skipif(not hasattr(multiprocessing.Process, "close"), reason="needs Python 3.7")
+@job
+def test_the_program_may_join_and_close_the_workers():
+    batches = iter(loader(Samples()))
+    workers = workers_of(batches)
+    del batches
+    for worker in workers:
+        worker.join()
+        worker.close()
+    assert indices(loader(Samples(2))) == [0, 1]
+
+
 def hide(facility):
     if facility == "/proc":
         processes.PROC = "/nonexistent"

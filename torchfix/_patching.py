@@ -134,10 +134,13 @@ def _gate(target: Target, layout: "Type[Layout]", original: "Any") -> "Callable[
 
     from ._base import shield
 
+    def is_open() -> bool:
+        return targets.get(target.name) is target and not target.problem
+
     @wraps(original)
     def __init__(self: "Any", *args: "Any", **kwargs: "Any") -> None:
         init = original.__get__(self)
-        if targets.get(target.name) is not target or not layout.uses_workers(args, kwargs):
+        if not is_open() or not layout.uses_workers(args, kwargs):
             return init(*args, **kwargs)
         if not target.fixes:
             shield.run(None, load, target)  # an import can swallow a Ctrl-C
@@ -146,8 +149,10 @@ def _gate(target: Target, layout: "Type[Layout]", original: "Any") -> "Callable[
         try:
             target.fixes.build(layout, target.module, self, original, args, kwargs)
         except BaseException as error:
-            raise target.fixes.abandon(self, error)  # noqa: B904 - the same error
+            target.fixes.abandon(self, error)
+            raise error
 
+    vars(__init__)["_torchfix_is_open"] = is_open
     return __init__
 
 

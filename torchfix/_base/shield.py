@@ -13,6 +13,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from operator import itemgetter
 from typing import Any, Callable, Dict, List, Optional, Tuple, TypeVar
 
@@ -288,10 +289,12 @@ def _deliver(frame: Any) -> None:
             _deliver(frame)
 
 
-def raise_soon(error: BaseException) -> None:
-    """Raise what a finalizer caught from a handler, and cannot raise, once it has returned."""
+def raise_soon(error: BaseException, outside: Any) -> None:
+    """Raise what a finalizer has caught from a handler, once its code `outside` has returned."""
 
     def deliver(signum: int, frame: Any) -> None:
+        if any(each.f_code is outside for each, _ in traceback.walk_stack(frame)):
+            return _start_thread(send, _thread.get_ident(), signum)
         _signal.signal(signum, _signal.SIG_DFL)
         raise error.with_traceback(None)
 

@@ -94,7 +94,11 @@ def doctor(as_json: bool, clash: Optional[str]) -> int:
                 _print_row(result)
     passed = not problem and all(result["patched"]["ok"] for result in results)
     if as_json:
-        print(json.dumps({**facts, "ok": passed, "problem": problem, "experiments": results}, indent=2))
+        print(
+            json.dumps(
+                {**facts, "ok": passed, "problem": problem, "experiments": results}, indent=2
+            )
+        )
     elif problem:
         print(f"torchfix-dataloader: cannot run the experiments. {problem}", file=sys.stderr)
     else:

@@ -129,7 +129,10 @@ EXPERIMENTS = (
 def run_all() -> Iterator[Dict[str, Any]]:
     with closing(Launcher([__name__])) as launch:
         for title, script, check in EXPERIMENTS:
-            result: Dict[str, Any] = {"name": check.__name__.replace("leave", "break"), "title": title}
+            result: Dict[str, Any] = {
+                "name": check.__name__.replace("leave", "break"),
+                "title": title,
+            }
             for side, env in (("stock", {"TORCHFIX_DISABLE": "1"}), ("patched", {})):
                 with launch(script, **env) as job:
                     try:

@@ -11,7 +11,8 @@ from .._base import shield
 from . import stall
 from .crew import Crew, Ended
 
-_LIBRARIES = ("torchfix.", "torch.utils.data.", "torch._utils", "torchdata.", "mxnet.gluon.data.")
+_OURS = ("torchfix._base.", "torchfix._fixes.", "torchfix._adapters.", "torchfix._patching")
+_LIBRARIES = (*_OURS, "torch.utils.data.", "torch._utils", "torchdata.", "mxnet.gluon.data.")
 _TORN = (
     "This DataLoader iterator cannot go on: {} had to be raised in the middle of its bookkeeping, "
     "as its sampler or a worker's start would not return. Call iter() on the loader again."
@@ -50,15 +51,18 @@ def note_interrupt(crew: Crew) -> None:
     crew.interrupted, crew.interrupted_at = True, time.monotonic()
 
 
-def tidy(error: BaseException, crew: Optional[Crew] = None) -> BaseException:
-    """Empty the libraries' frames, so that a kept traceback does not keep the iterator."""
+def tidy(error: BaseException, crew: Optional[Crew] = None) -> None:
+    """Empty the libraries' frames, so that a kept traceback does not keep the iterator.
+
+    Follow this with `raise error`: before Python 3.11, a bare `raise` brings the old frames back.
+    """
     if crew is not None and isinstance(error, KeyboardInterrupt):
         note_interrupt(crew)
     shown, program_ran = None, False
     trace = error.__traceback__
     while trace is not None:
         module = _module(trace.tb_frame)
-        if shown is None and not module.startswith("torchfix."):
+        if shown is None and not module.startswith(_OURS):
             shown = trace
         program_ran |= not module.startswith(_LIBRARIES)
         trace = trace.tb_next
@@ -69,7 +73,7 @@ def tidy(error: BaseException, crew: Optional[Crew] = None) -> BaseException:
             link = link.__cause__ or link.__context__
     # For a Ctrl-C, the libraries' frames say nothing. A slow sampler's frames do.
     plain_ctrl_c = isinstance(error, KeyboardInterrupt) and not program_ran
-    return error.with_traceback(None if plain_ctrl_c else shown)
+    error.__traceback__ = None if plain_ctrl_c else shown
 
 
 def _module(frame: Any) -> str:

@@ -19,6 +19,7 @@ class Child:
     def __init__(self, number: int, row: Any, wake_keeper: Callable[[], None]) -> None:
         self.number, self.row, self._wake_keeper = number, row, wake_keeper
         self.process: Any = None
+        self.popen: Any = None  # kept, because `Process.close` drops it
         self.pid = 0  # until it has started
         self.retired = False  # the framework has told it to exit
         self.gone = False
@@ -35,7 +36,7 @@ class Child:
 
     def adopt(self) -> None:
         """Take charge of the process, once it has started."""
-        popen = self.process._popen
+        self.popen = popen = self.process._popen
         if os.name == "posix":
             # Not on the Process: multiprocessing's exit hook calls these on its Popen.
             popen.poll, popen.terminate = self._poll, self._terminate
@@ -44,13 +45,13 @@ class Child:
         self.pid = self.process.pid
 
     def has_exited(self) -> bool:
-        self.exit_code = self.process._popen.poll()
+        self.exit_code = self.popen.poll()
         if self.exit_code is None and os.name == "posix":
             try:
                 os.kill(self.pid, 0)
             except OSError:  # reaped behind our back: by psutil, or as SIGCHLD is ignored
                 time.sleep(0.01)  # a fork server reaps first, and tells the status after
-                self.exit_code = self.process._popen.poll()
+                self.exit_code = self.popen.poll()
                 return True
         return self.exit_code is not None
 
@@ -88,12 +89,12 @@ class Child:
         if self.process is not None:
             vars(self.process).pop("start", None)
             for name in ("poll", "terminate") if self.pid else ():
-                vars(self.process._popen).pop(name, None)
+                vars(self.popen).pop(name, None)
 
     def _poll(self, flag: int = getattr(os, "WNOHANG", 0)) -> Optional[int]:
         # Of two threads that reap at once, the loser takes the process for alive. The keeper is
         # one, and a program that calls `join` or `is_alive` is the other.
-        popen = self.process._popen
+        popen = self.popen
         while os.getpid() == self._parent:
             with self._lock:
                 code: Optional[int] = type(popen).poll(popen, os.WNOHANG)

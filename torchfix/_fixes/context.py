@@ -16,7 +16,6 @@ from . import launch, roster, worker
 from .crew import Crew
 from .queues import Done, Fanout, Inbox, Outbox, Pinned
 
-
 FAILED = "This DataLoader iterator failed to start."
 
 

@@ -58,7 +58,6 @@ class Crew:
         self.board: Any = board.Board(size)
         self.stop, self._stop = Pipe(duplex=False)  # rung once, and then readable for good
         self.bell, self._bell = Pipe(duplex=False)  # wakes the keeper
-        self._rung = False
         self.folder = _make_folder()
 
     def add_child(self) -> Child:
@@ -80,22 +79,18 @@ class Crew:
         self.hurried |= hurry
         if self.released_at is None:
             self.released_at = time.monotonic()
-            for child in self.children:
-                with suppress(TypeError):  # the keeper has already let go of the row
-                    child.row[board.STOP] = 1
-            _ring(self._stop)
-            if self.pinned is not None:
-                self.pinned.wake()
+        # Every step may be repeated, so a call that a handler has cut short can be made again.
+        for child in self.children:
+            with suppress(TypeError):  # the keeper has already let go of the row
+                child.row[board.STOP] = 1
+        _ring(self.stop, self._stop)
+        pinned = self.pinned
+        if pinned is not None:
+            pinned.wake()
         self.wake_keeper()
 
     def wake_keeper(self) -> None:
-        if not self._rung:  # or the pipe could fill up while no keeper runs
-            self._rung = True
-            _ring(self._bell)
-
-    def answer_bell(self) -> None:
-        self.bell.recv_bytes()
-        self._rung = False
+        _ring(self.bell, self._bell)
 
     def wait(self, ready: Callable[[float], Any], timeout: Optional[float]) -> None:
         """Call `ready(seconds)` until it is truthy. Signal handlers may raise from here."""
@@ -110,9 +105,14 @@ class Crew:
             spent = min(time.monotonic() - start, seconds + 0.05)
             waited += spent
             self.waited += spent
-            if timeout is not None and waited >= timeout:
+            # After Empty, torch would find a fresh death before the keeper can explain it.
+            if timeout is not None and waited >= timeout and not self._has_lost_worker():
                 raise Empty
             self.wake_keeper()  # a dead worker's forked child can hide the death from it
+
+    def _has_lost_worker(self) -> bool:
+        serving = (child for child in self.children if child.pid and not child.retired)
+        return "dead_worker" in self.fixes and any(child.has_exited() for child in serving)
 
     def check(self) -> None:
         if self.released_at is not None:
@@ -159,9 +159,12 @@ def _bare(owner: object, function: Callable[..., Any], *args: Any) -> Any:
     return function(*args)
 
 
-def _ring(pipe: Any) -> None:
-    with suppress(OSError, AttributeError):  # closed, or already let go of
-        pipe.send_bytes(b"")
+def _ring(reader: Any, writer: Any) -> None:
+    """Make a pipe readable. Only if it is not yet, or it could fill up while nobody reads."""
+    if reader is not None and writer is not None:  # or else already let go of
+        with suppress(OSError):
+            if not processes.poller(reader)(0):
+                writer.send_bytes(b"")
 
 
 def _make_folder() -> Optional[str]:

@@ -1,7 +1,7 @@
 """Release a crew when the program drops what owns it."""
 
 import sys
-from typing import Any, Generator
+from typing import Any, Generator, Optional
 
 from .._base import shield
 from . import roster
@@ -24,18 +24,24 @@ def release_when_dropped(owner: Any, crew: Crew) -> None:
 
 
 def _until_dropped(held: Any) -> Generator[None, None, None]:
+    # A handler can raise before the shield is up, or as it comes down. A loop would have a gap
+    # between its rounds, so there is one `try` for each of two signals in quick succession.
     try:
         try:
-            yield
-        except GeneratorExit:
-            if not sys.is_finalizing():
-                shield.run(None, _drop, held)
+            try:
+                yield
+            except GeneratorExit:
+                if not sys.is_finalizing():
+                    shield.run(None, _drop, held, None)
+        except BaseException as error:
+            shield.run(None, _drop, held, error)
     except BaseException as error:
-        _drop(held, hurry=isinstance(error, KeyboardInterrupt))
-        shield.raise_soon(error)
+        _drop(held, error)
 
 
-def _drop(held: Any, hurry: bool = False) -> None:
+def _drop(held: Any, caught: Optional[BaseException]) -> None:
+    if caught is not None:
+        shield.raise_soon(caught, outside=_until_dropped.__code__)
     if held:
-        held[0].release(hurry=hurry or roster.is_interrupt(sys.exc_info()[1]))
+        held[0].release(hurry=roster.is_interrupt(sys.exc_info()[1]))
         held.clear()

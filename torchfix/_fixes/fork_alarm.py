@@ -35,7 +35,9 @@ def _timers() -> Any:
     if sys.platform != "linux" or not signals.DUMP or not signals.has_default_action(signals.DUMP):
         return None
     try:
-        library = signals.libc if hasattr(signals.libc, "timer_create") else ctypes.PyDLL("librt.so.1")
+        library = (
+            signals.libc if hasattr(signals.libc, "timer_create") else ctypes.PyDLL("librt.so.1")
+        )
         faulthandler.register(signals.DUMP, 2, all_threads=False)
     except (OSError, RuntimeError, ValueError):
         return None

@@ -44,7 +44,7 @@ def build(layout: Any, module: Any, iterator: Any, init: Any, args: Any, kwargs:
             else:
                 size = layout.worker_count(args, kwargs)
                 ours = context.begin(layout, settings, size, real, by_setting, iterator)
-                iterator._torchfix_origin = module, init
+                iterator._torchfix_gate = getattr(module, layout.gate)
                 return _construct(ours, iterator, construct, args, kwargs)
             construct(args, kwargs)
         finally:
@@ -53,7 +53,9 @@ def build(layout: Any, module: Any, iterator: Any, init: Any, args: Any, kwargs:
     return shield.run(iterator, run) if "interrupts" in settings.fixes else run()
 
 
-def _construct(ours: context.Context, iterator: Any, construct: Any, args: Any, kwargs: Any) -> None:
+def _construct(
+    ours: context.Context, iterator: Any, construct: Any, args: Any, kwargs: Any
+) -> None:
     crew, layout = ours.crew, ours.crew.layout
     try:
         with ours:
@@ -73,14 +75,15 @@ def _construct(ours: context.Context, iterator: Any, construct: Any, args: Any, 
 
 def _give_back(iterator: Any) -> None:
     iterator.__class__ = vars(type(iterator)).get("_torchfix_base", type(iterator))
+    vars(iterator).pop("__del__", None)
 
 
-def abandon(iterator: Any, error: BaseException) -> BaseException:
+def abandon(iterator: Any, error: BaseException) -> None:
     """The constructor has raised, and a kept traceback may hold the iterator."""
     crew = vars(iterator).get("_torchfix")
     if crew is not None:
         crew.release(context.FAILED, roster.is_interrupt(error))
-    return calls.tidy(error)
+    calls.tidy(error)
 
 
 def _subclass(layout: Any, base: Any, ends_itself: bool) -> Any:
@@ -119,7 +122,8 @@ def _methods(layout: Any, base: Any) -> Dict[str, Any]:
             outcome = None
             if crew is not None and type(crew.kept) is _Failed:
                 calls.tidy(crew.kept.error)
-            raise calls.tidy(error, crew)  # noqa: B904 - the same error
+            calls.tidy(error, crew)
+            raise error
 
     def reset(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         crew = self._torchfix
@@ -131,7 +135,8 @@ def _methods(layout: Any, base: Any) -> Dict[str, Any]:
             crew.shielded(crew, calls.attend, crew, _reset, crew, self, loader, args, kwargs)
         except BaseException as error:
             del self, loader
-            raise calls.tidy(error, crew)  # noqa: B904 - the same error
+            calls.tidy(error, crew)
+            raise error
 
     def shut_down(self: Any) -> None:
         self._torchfix.shielded(self._torchfix, _shut_down, self._torchfix, self)
@@ -173,12 +178,10 @@ def _reset(crew: Crew, iterator: Any, loader: Any, args: Sequence[Any], kwargs: 
 
 def _restart(layout: Any, iterator: Any, loader: Any) -> None:
     """Give a persistent loader's iterator new workers, as its own have gone."""
-    try:
-        module, init = iterator._torchfix_origin
-        build(layout, module, iterator, init, layout.restart_arguments(loader), {})
-    except BaseException as error:
-        abandon(iterator, error)
-        raise
+    init = iterator._torchfix_gate.__init__
+    if not getattr(init, "_torchfix_is_open", bool)():  # `disable()` was called meanwhile
+        _give_back(iterator)
+    init(iterator, *layout.restart_arguments(loader))
 
 
 def _shut_down(crew: Crew, iterator: Any) -> None:

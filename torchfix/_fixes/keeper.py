@@ -34,14 +34,14 @@ class Keeper:
         self.done = False
 
     def start(self) -> None:
-        if self._thread is None:
+        if self._thread is None and not self.done:
             thread = threading.Thread(target=self.run, name="torchfix-keeper", daemon=True)
             thread.start()
             self._thread = thread
 
     def park(self) -> None:
         """End the thread until the next `start`, so that none of ours runs during a fork."""
-        if self._thread is not None:
+        if self._thread is not None and not self.done:
             self._parking = True
             self._crew.wake_keeper()
             self._thread.join()
@@ -56,20 +56,27 @@ class Keeper:
 
     def run(self) -> None:
         crew = self._crew
-        while not self._parking:
-            live = [child for child in crew.children if child.pid and not child.gone]
-            if crew.released_at is not None and not live and not crew.building:
-                return self._finish()
-            self._enforce(live)
-            self._listen(live)
-            if crew.released_at is None:
-                self._watch.look()
-            elif crew.inbox is not None:
-                crew.inbox.discard()
+        try:
+            while not self._parking:
+                live = [child for child in crew.children if child.pid and not child.gone]
+                if crew.released_at is not None and not live and not crew.building:
+                    break
+                self._enforce(live)
+                self._listen(live)
+                if crew.released_at is None:
+                    self._watch.look()
+                elif crew.inbox is not None:
+                    crew.inbox.discard()
+            else:
+                return
+        except Exception as error:  # without a keeper, whoever waits for this crew would hang
+            crew.release(f"torchfix could no longer watch this DataLoader's workers: {error!r}")
+            processes.kill_trees([c.pid for c in crew.children if c.pid and not c.gone])
+        self._finish()
 
     def _listen(self, live: List[Child]) -> None:
-        crew = self._crew
-        sources = {child.process.sentinel: child for child in live}
+        crew, bell = self._crew, self._crew.bell
+        sources = {child.popen.sentinel: child for child in live}
         sources.update({child.channel: child for child in live})
         waiting = [source for source in sources if source not in self._hung_up]
         seconds = self._watch.interval()
@@ -78,9 +85,9 @@ class Keeper:
         hang_ups = [when for source, when in self._hung_up.items() if source in sources]
         if hang_ups:  # the exit status follows in a moment, unless the dataset closed our socket
             seconds = min(seconds, max(0.001, time.monotonic() - max(hang_ups)))
-        for source in connection.wait([crew.bell, *waiting], seconds):
-            if source is crew.bell:
-                crew.answer_bell()
+        for source in connection.wait([bell, *waiting], seconds):
+            if source is bell:
+                source.recv_bytes()
             elif type(source) is int or not self._hear(sources[source]):
                 self._hung_up[source] = time.monotonic()
         for child in live:

@@ -95,7 +95,8 @@ class Result:
             raise multiprocessing.TimeoutError from None
         except BaseException as error:
             del self
-            raise calls.tidy(error, crew)  # noqa: B904 - the same error
+            calls.tidy(error, crew)
+            raise error
         assert self.outcome is not None
         crew.interrupted = False
         succeeded, value = self.outcome

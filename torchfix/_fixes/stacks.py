@@ -13,7 +13,8 @@ from .crew import Crew
 
 Stack = Tuple[Tuple[str, int, str], ...]  # file, line and function, outermost first
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
-_OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+_OURS = tuple(os.path.join(_PACKAGE, name) for name in ("_base", "_fixes", "_patching"))
 
 
 def collect(crew: Crew, children: Sequence[Child], patience: float) -> Dict[Child, Stack]:

@@ -61,8 +61,16 @@ class Watch:
             with suppress(Exception):  # a report must never cost the run its keeper
                 facts = describe(crew, patience=0.5, caller=call[0])
                 if facts and crew.call is call:
-                    say(crew, f"DataLoader has waited {self._waited:.0f} s. The run goes on.", facts)
+                    say(
+                        crew,
+                        f"DataLoader has waited {_span(self._waited)}. The run goes on.",
+                        facts,
+                    )
             self._looked_at = time.monotonic()
+
+
+def _span(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
 
 
 def say(crew: Crew, headline: str, facts: str) -> None:
@@ -76,7 +84,7 @@ def on_ctrl_c(crew: Crew) -> None:
         with suppress(Exception):
             facts = describe(crew, patience=0.1)
             if facts:
-                say(crew, f"DataLoader had waited {crew.waited:.0f} s when interrupted.", facts)
+                say(crew, f"DataLoader had waited {_span(crew.waited)} when interrupted.", facts)
 
 
 def on_timeout(crew: Crew, error: BaseException) -> None:
@@ -93,7 +101,9 @@ def describe(crew: Crew, patience: float, caller: Optional[int] = None) -> str:
         lines = [f"  The main process is still starting worker {crew.starting}, by {crew.method}."]
         return "\n".join([*lines, *stacks.render(_stack_of(caller))])
     if caller is not None and not _is_waiting(caller):
-        lines = ["  The main process is stuck in the sampler, or in unpickling a batch; no worker is:"]
+        lines = [
+            "  The main process is stuck in the sampler, or in unpickling a batch; no worker is:"
+        ]
         return "\n".join([*lines, *stacks.render(_stack_of(caller))])
     if crew.pin_thread is not None and (crew.pinned.busy or not crew.pinned.settled.is_set()):
         stack = _stack_of(crew.pin_thread.ident)
@@ -215,8 +225,7 @@ def _stack_of(thread: Optional[int]) -> stacks.Stack:
 
 
 def _is_waiting(thread: int) -> bool:
-    waits = (Crew.wait.__code__,)
-    return any(frame.f_code in waits for frame, _ in _frames(thread)[:8])
+    return any(frame.f_code is Crew.wait.__code__ for frame, _ in _frames(thread)[:8])
 
 
 def _is_paused(thread: int) -> bool:

@@ -1,0 +1,90 @@
+"""Scripts built on real frameworks, for test_frameworks.py. Run as: python FILE FUNCTION."""
+
+import itertools
+import os
+import signal
+import sys
+import time
+
+import torch
+
+from torchfix._doctor import parts
+from torchfix._doctor.parts import Samples, loader, say
+
+PAUSE_AT = 3
+
+
+def step(number):
+    """One step lasts until the test has sent its signal."""
+    if number == PAUSE_AT:
+        say("ready")
+        parts.wait_for()
+        time.sleep(0.5)  # long enough for a worker that cannot bear the signal to die of it
+
+
+def catch_sigterm():
+    caught = []
+    signal.signal(signal.SIGTERM, lambda *_: caught.append(True))
+    return caught
+
+
+def lightning(work):
+    from lightning import LightningModule, Trainer
+
+    class Module(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(4))
+
+        def configure_optimizers(self):
+            return torch.optim.Adam([self.weight])
+
+        def training_step(self, batch):
+            step(self.global_step + 1)
+            return (batch * self.weight).sum()
+
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = Trainer(accelerator="cpu", max_epochs=1, **quiet)
+    dataset = Samples(work=getattr(parts, work), first=PAUSE_AT)
+    try:
+        trainer.fit(Module(), loader(dataset, persistent_workers=True))
+    finally:
+        say("steps", trainer.global_step)
+
+
+def hugging_face():
+    from transformers import Trainer, TrainerCallback, TrainingArguments
+
+    class Regression(torch.nn.Linear):
+        def forward(self, x):
+            return {"loss": super().forward(x).square().mean()}
+
+    class Preemption(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            step(state.global_step)
+            control.should_save = control.should_training_stop = bool(caught)
+
+    caught = catch_sigterm()
+    arguments = TrainingArguments("run", use_cpu=True, report_to="none", dataloader_num_workers=2)
+    rows = [{"x": torch.rand(4)} for _ in range(400)]
+    Trainer(Regression(4, 1), arguments, train_dataset=rows, callbacks=[Preemption()]).train()
+    say("\ncheckpoints", *os.listdir("run"))
+
+
+def rank():
+    caught = catch_sigterm()
+    torch.distributed.init_process_group("gloo")
+    batches = iter(loader(Samples()))
+    for number in itertools.count(1):
+        next(batches)
+        step(number)
+        stop = torch.tensor(len(caught))
+        torch.distributed.all_reduce(stop)
+        if stop:
+            break
+    say("steps", number, len([next(batches) for _ in range(8)]))
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

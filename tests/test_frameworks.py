@@ -1,0 +1,183 @@
+"""Real frameworks. `./dev frameworks` installs them and runs this file."""
+
+import io
+import itertools
+import os
+import pdb
+import signal
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from support import LONG_GRACE, PROMPT, all_gone, ctrl_c, fix, indices, job, take, until
+
+import torchfix
+from torchfix._doctor.harness import is_running
+from torchfix._doctor.parts import Samples, loader
+
+pytestmark = pytest.mark.frameworks
+SCRIPTS = Path(__file__).with_name("framework_scripts.py")
+START = 180  # seconds: these import a lot
+
+
+def preempt(job):
+    job.wait_for("ready", limit=START)
+    job.signal_group(signal.SIGTERM)
+    job.allow()
+    job.finish()
+
+
+@fix("shutdown")
+def test_lightning_ctrl_c(execute):
+    job = execute(sys.executable, SCRIPTS, "lightning", "blocked", **LONG_GRACE)
+    job.wait_for("ready", limit=START)
+    job.wait_for("busy", 2)
+    job.signal_group(signal.SIGINT)
+    job.workers_gone(PROMPT)
+    job.finish([1])
+
+
+@fix("worker")
+def test_lightning_sigterm(execute):
+    job = execute(sys.executable, SCRIPTS, "lightning", "quick")
+    preempt(job)
+    assert job.said("steps") == ["3"]
+
+
+@fix("worker")
+def test_hugging_face_saves_on_sigterm(execute):
+    job = execute(sys.executable, SCRIPTS, "hugging_face", HF_HUB_OFFLINE="1")
+    preempt(job)
+    assert job.said("checkpoints") == ["checkpoint-3"]
+
+
+@fix("worker")
+def test_both_ranks_under_torchrun_finish_their_step(execute):
+    torchrun = ("torchrun", "--standalone", "--nproc-per-node=2", "--local-addr=127.0.0.1")
+    command = (sys.executable, "-m", "_torchfix_entry", "run", *torchrun, SCRIPTS, "rank")
+    job = execute(*command, GLOO_SOCKET_IFNAME="lo")
+    job.wait_for("ready", 2, limit=START)
+    os.kill(job.pid, signal.SIGTERM)
+    job.until(lambda: job.stderr.count("closing signal SIGTERM") == 2, "signal to the ranks")
+    job.allow()
+    job.finish([1], tracebacks=1)  # the launcher's own
+    assert job.said("steps") == ["3 8", "3 8"]
+
+
+@fix("worker")
+def test_a_jupyter_kernel(tmp_path, monkeypatch, watch):
+    from jupyter_client import KernelManager
+
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    kernel = KernelManager(transport="ipc", ip=str(tmp_path / "k"))
+    kernel.start_kernel(cwd=str(tmp_path))
+    client, printed = kernel.client(), []
+
+    def on_output(message):
+        printed.append(message["content"].get("text", ""))
+        if "press stop" in printed[-1]:
+            kernel.interrupt_kernel()
+
+    def cell(code):
+        reply = client.execute_interactive(code, output_hook=on_output, timeout=START)
+        return reply["content"].get("ename", "ok")
+
+    try:
+        client.start_channels()
+        client.wait_for_ready()
+        assert cell("from torchfix._doctor.parts import *; import multiprocessing as mp") == "ok"
+        assert (
+            cell("kept = loader(Samples(9), persistent_workers=True, worker_init_fn=None)") == "ok"
+        )
+        stop = "print('press stop', flush=True); time.sleep(600)"
+        assert cell(f"for _ in kept: {stop}") == "KeyboardInterrupt"
+        assert cell("assert list(map(index_of, kept)) == list(range(9))") == "ok"
+        show = "print('pids', *(p.pid for p in mp.active_children()), flush=True)"
+        stuck = "loader(Samples(work=blocked, first=1))"
+        assert cell(f"del kept\nfor _ in {stuck}: {show}; {stop}") == "KeyboardInterrupt"
+        pids = "".join(printed).partition("pids")[2].partition("\n")[0].split()
+        assert len(pids) == 2
+        until(lambda: not any(is_running(int(pid)) for pid in pids), PROMPT)
+    finally:
+        client.stop_channels()
+        kernel.shutdown_kernel(now=True)
+
+
+@fix("worker")
+@job
+def test_ctrl_c_at_a_pdb_prompt():
+    class Keyboard(io.StringIO):
+        def readline(self):
+            ctrl_c()
+            return "continue\n"
+
+    batches = iter(loader(Samples(12)))
+    seen = take(batches, 4)
+    debugger = pdb.Pdb(stdin=Keyboard(), stdout=io.StringIO())
+    debugger.use_rawinput = False
+    debugger.set_trace()
+    assert seen + indices(batches) == list(range(12))
+
+
+@fix("worker")
+@job
+def test_a_loader_that_keeps_one_endless_iterator():
+    endless = iter(loader(Samples(), batch_sampler=([i % 5] for i in itertools.count())))
+    seen = take(endless, 7)
+    ctrl_c()
+    assert seen + take(endless, 13) == list(range(5)) * 4
+
+
+def stateful(dataset, **options):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    warnings.simplefilter("ignore")  # torchdata calls what torch has deprecated
+    return StatefulDataLoader(dataset, num_workers=2, **options)
+
+
+@fix("worker")
+@job(START)
+@pytest.mark.parametrize("persistent", [False, True])
+def test_stateful_loader_saves_on_sigterm_and_resumes(persistent):
+    def shuffled():
+        seed = torch.Generator().manual_seed(1)
+        return stateful(Samples(20), shuffle=True, generator=seed, persistent_workers=persistent)
+
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    first, second = shuffled(), shuffled()
+    batches = iter(first)
+    seen = take(batches, 3)
+    os.killpg(0, signal.SIGTERM)
+    seen += take(batches, 6)
+    second.load_state_dict(first.state_dict())
+    assert seen + indices(second) == indices(shuffled())
+    assert torchfix.status()["frameworks"]["torchdata"]["on"]
+    torchfix.release()
+    all_gone()
+    assert sorted(indices(first)) == list(range(20))
+
+
+class InterruptsOnce(list):
+    armed = True
+
+    def __iter__(self):
+        for task in super().__iter__():
+            if task == [7] and InterruptsOnce.armed:
+                InterruptsOnce.armed = False
+                os.killpg(0, signal.SIGINT)
+            yield task
+
+
+@fix("interrupts")
+@job(START)
+def test_a_checkpoint_after_ctrl_c_does_not_count_the_batch_in_flight():
+    tasks = InterruptsOnce([index] for index in range(12))
+    first, second = (stateful(Samples(), batch_sampler=tasks) for _ in range(2))
+    seen = []
+    with pytest.raises(KeyboardInterrupt):
+        for batch in first:
+            seen.append(batch)
+    second.load_state_dict(first.state_dict())
+    assert indices([*seen, *second]) == list(range(12))
