@@ -20,7 +20,7 @@ FOLDERS = tuple(os.path.dirname(module.__file__) for module in (torchfix, torch.
 
 
 def interrupt_at_new_line(action, done):
-    """Run `action`, with a SIGINT at the first line that is not in `done`. False if none is left."""
+    """Run `action`, with a SIGINT at the first line not in `done`. False if none is left."""
     pid, hit = os.getpid(), []
 
     def trace(frame, event, argument):

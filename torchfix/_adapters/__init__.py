@@ -22,7 +22,7 @@ def choose(framework: str, version: str, module: "Any") -> "Type[Layout]":
         first, last = map(_release, LAYOUTS[adapter.name])
         return release < first, release > last
 
-    candidates = sorted(reversed(adapters), key=distance)
+    candidates = sorted(reversed(adapters), key=distance)  # noqa: C414 - ties go to the newer
     for adapter in candidates:
         if adapter.mismatch(module) is None:
             return adapter  # type: ignore[no-any-return]

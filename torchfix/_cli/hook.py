@@ -50,7 +50,7 @@ def foreign_sitecustomize() -> Optional[Path]:
 
 
 def enable(sitecustomize: bool) -> List[str]:
-    """Leave exactly one hook, of the kind asked for. Returns what happened, a line for each file."""
+    """Leave exactly one hook, of the kind asked for. Returns a line of news for each file."""
     wanted = (sitecustomize and _own_sitecustomize()) or _pth()
     before = installed()
     if wanted in before and (wanted != _pth() or _read(wanted)):

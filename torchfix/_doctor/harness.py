@@ -161,7 +161,7 @@ class Launcher:
             stdout=subprocess.PIPE,
             start_new_session=True,
         )
-        if b"ready\n" not in iter(self._zygote.stdout.readline, b""):
+        if b"ready\n" not in (self._zygote.stdout or ()):
             self.close()
             raise Failed(f"importing {', '.join(preload)} failed")
 

@@ -26,6 +26,7 @@ def choose(layout: Any, module: Any, loader: Any, settings: Settings) -> Tuple[A
     program has put in the place of our seam.
     """
     default = sys.modules[layout.default_context]
+    real: Any
     if layout.context_global:
         real = getattr(getattr(module, layout.context_global), "__wrapped__", None)
     else:

@@ -54,8 +54,9 @@ def _cause(crew: Crew, child: Child, signum: Optional[int]) -> List[str]:
     if child.row[board.STATE] == board.STARTING and crew.method != "fork" and not signum:
         setting = " (see TORCHFIX_START_METHOD)" if crew.settings.start_method else ""
         return [
-            f"  Likely cause: under {crew.method}{setting} a worker imports the main script, which "
-            'then needs `if __name__ == "__main__":`, and the dataset\'s class. See its error above.'
+            f"  Likely cause: under {crew.method}{setting} a worker imports the main script. "
+            'That must define the dataset\'s class outside `if __name__ == "__main__":`, and start '
+            "the loader inside it. See the worker's error above."
         ]
     return []
 

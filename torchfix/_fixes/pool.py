@@ -20,7 +20,9 @@ class Maker:
     """What the loader's constructor sees of multiprocessing."""
 
     def __init__(self, layout: Any, settings: Any, real: Any, by_setting: bool, owner: Any) -> None:
-        self._begin = lambda size: context.begin(layout, settings, size, real, by_setting, owner)
+        self._begin: Callable[[int], context.Context] = lambda size: context.begin(
+            layout, settings, size, real, by_setting, owner
+        )
 
     def Pool(self, processes: int, initializer: Any = None, initargs: Sequence[Any] = ()) -> "Pool":
         return Pool(self._begin(processes), initializer, initargs)
