@@ -1,4 +1,4 @@
-"""What the benchmark runs, each in a process of its own. Each says `value` once or more."""
+"""What the benchmark runs, each in a process of its own. Most say one `value`."""
 
 import gc
 import os
@@ -43,7 +43,7 @@ def strings() -> None:
     _per_batch(loader(Constant("x", 10**6)), 200, 3000)
 
 
-def our_calls_without_workers() -> None:
+def calls_without_workers() -> None:
     batches, files = iter(loader(Constant("x", 100), num_workers=0)), []
     sys.setprofile(lambda frame, event, arg: files.append(frame.f_code.co_filename))
     for _ in range(100):
@@ -90,6 +90,7 @@ def _hold(workers: int, work: str) -> Any:
 
 def wait_at_break(workers: int, work: str) -> None:
     batches = _hold(workers, work)
+    say("dropping", time.monotonic())
     start = now()
     del batches
     say("value", now() - start)
@@ -109,8 +110,6 @@ def start(workers: int) -> None:
     for _ in range(workers):
         next(batches)
     say("value", now() - begin)
-    del batches
-    say("dropping", time.monotonic())
 
 
 def _private_bytes(pid: int) -> int:

@@ -1,0 +1,128 @@
+"""What the benchmark measures, and how each figure is taken from outside its job."""
+
+import signal
+import subprocess
+import sys
+import time
+from typing import Any, Callable, Dict, List, NamedTuple, Optional
+
+import jobs
+import torch
+
+from torchfix._doctor.harness import Failed, Job
+
+LIMIT = 12.0  # seconds, after which a stop counts as endless
+ENDLESS = float("inf")
+
+
+class Measure(NamedTuple):
+    name: str
+    title: str
+    take: Callable[[Any, Dict[str, str]], float]  # from a launcher and the side's environment
+    rounds: int
+    unit: str = "s"
+    ratio: Optional[float] = None  # the target: at most this many times stock,
+    extra: Optional[float] = None  # or at most this much more than stock,
+    limit: Optional[float] = None  # or at most this much
+
+
+def _within_limit(wait: Callable[[], float]) -> float:
+    try:
+        return wait()
+    except Failed as failure:
+        if "within" not in str(failure):
+            raise
+        return ENDLESS
+
+
+def _break(job: Job) -> float:
+    job.allow()
+    return _within_limit(lambda: float(job.wait_for("value", limit=LIMIT)))
+
+
+def _until_gone(job: Job, start: float) -> float:
+    endless = _within_limit(lambda: job.workers_gone(LIMIT)) == ENDLESS
+    return ENDLESS if endless else time.monotonic() - start
+
+
+def _stop(job: Job) -> float:
+    job.allow()
+    return _until_gone(job, float(job.wait_for("dropping")))
+
+
+def _ctrl_c(job: Job) -> float:
+    start = time.monotonic()  # first, because the woken job can keep us off the CPU
+    job.signal_group(signal.SIGINT)
+    return _until_gone(job, start)
+
+
+def _job(function: Any, *args: Any) -> Any:
+    def take(launch: Any, env: Dict[str, str]) -> float:
+        with launch(function, *args, start_method="fork", **env) as job:
+            while not job.said("value") and job.status is None:
+                time.sleep(0.1)  # seldom, to leave the CPU to the job
+            return float(job.wait_for("value"))
+
+    return take
+
+
+def _held(then: Callable[[Job], float], function: Any, workers: int, work: str) -> Any:
+    def take(launch: Any, env: Dict[str, str]) -> float:
+        with launch(function, workers, work, start_method="fork", **env) as job:
+            job.wait_for("worker" if work == "quick" else "busy", workers)
+            time.sleep(0.3)  # until every process sleeps
+            return then(job)
+
+    return take
+
+
+def _imports(stock: str, patched: str) -> Any:
+    def take(launch: Any, env: Dict[str, str]) -> float:
+        statement = stock if env else patched
+        script = f"from time import perf_counter as now; t = now(); {statement}; print(now() - t)"
+        return float(subprocess.check_output([sys.executable, "-c", script]))
+
+    return take
+
+
+def all_measures() -> List[Measure]:
+    m, hold, native = Measure, jobs.wait_at_break, "blocked_in_native_code"
+    found = [
+        m("images", "A batch of 32 images", _job(jobs.images), 41, ratio=1.01),
+        m("strings", "A batch of one tiny string", _job(jobs.strings), 41, ratio=1.05),
+        m("calls", "Our calls, `num_workers=0`", _job(jobs.calls_without_workers), 1, "", limit=0),
+        m("epoch", "A short epoch, 2 GB heap", _job(jobs.short_epoch), 15, ratio=1.0),
+        m("cut", "A pass cut short by `break`", _job(jobs.cut_short), 5, ratio=0.7),
+    ]
+    if torch.cuda.is_available():
+        found.insert(1, m("pinned", "The same, pinned", _job(jobs.images, True), 41, ratio=1.01))
+    for work, state, rounds in (("quick", "idle", 15), (native, "stuck", 3)):
+        take = _held(_break, hold, 8, work)
+        found.append(m(f"break-{state}", f"Wait at `break`, 8 {state}", take, rounds, limit=0.01))
+    for work, state, rounds, limit in (("blocked", "busy", 15, 0.05), (native, "stuck", 3, 0.5)):
+        take, title = _held(_ctrl_c, jobs.interrupted, 8, work), f"Ctrl-C to no worker, 8 {state}"
+        found.append(m(f"ctrl-c-{state}", title, take, rounds, limit=limit))
+    alone, both = (
+        _imports("pass", "import torchfix"),
+        _imports("import torch", "import torchfix, torch"),
+    )
+    found += [
+        m("import", "`import torchfix`", alone, 41, limit=0.002),
+        m("import-torch", "`import torch`", both, 21, ratio=1.03),
+        m("memory", "Memory of a worker", _job(jobs.worker_memory), 5, "B", extra=2e6),
+        m("loaders", "Growth over 1,000 loaders", _job(jobs.growth_over_loaders), 1, "B"),
+        m("batches", "Growth over 100,000 batches", _job(jobs.growth_over_batches), 1, "B"),
+        m("idle", "Wake-ups a minute, idle", _job(jobs.idle_wake_ups, 30), 1, "", extra=0),
+    ]
+    for n in (2, 16, 64):
+        found += [
+            m(f"start-{n}", f"Start {n} workers", _job(jobs.start, n), 5),
+            m(f"stop-idle-{n}", f"Stop {n} idle", _held(_stop, hold, n, "quick"), 5),
+            m(
+                f"stop-busy-{n}",
+                f"Stop {n} in endless samples",
+                _held(_stop, hold, n, "blocked"),
+                1,
+            ),
+        ]
+    return found

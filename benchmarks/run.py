@@ -1,0 +1,59 @@
+"""Compare torchfix with stock torch, in alternating processes. Run it on an idle machine."""
+
+import argparse
+import json
+import os
+import platform
+from contextlib import closing
+from typing import Any, Dict, List
+
+import measures
+import report
+import torch
+
+from torchfix._doctor.harness import Launcher
+
+STOCK = {"TORCHFIX_DISABLE": "1"}
+SIDES = {"stock": STOCK, "patched": {}, "control": STOCK}
+
+
+def run(measure: measures.Measure, launch: Launcher, rounds: int) -> Dict[str, Any]:
+    values: Dict[str, List[float]] = {side: [] for side in SIDES}
+    names = list(SIDES)
+    for number in range(rounds):
+        for side in names[number % 3 :] + names[: number % 3]:  # no side always goes first
+            if side == "patched" or measures.ENDLESS not in values["stock"]:
+                values[side].append(measure.take(launch, SIDES[side]))
+    facts = {name: value for name, value in measure._asdict().items() if name != "take"}
+    return {**facts, **values, "endless": measures.LIMIT}
+
+
+def main() -> None:
+    known = measures.all_measures()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"of: {' '.join(m.name for m in known)}")
+    parser.add_argument("--rounds", type=int, default=0, help="instead of each measure's own")
+    parser.add_argument("--write", action="store_true", help="put a whole run into the docs")
+    args = parser.parse_args()
+    unknown = set(args.names) - {measure.name for measure in known}
+    if unknown or (args.write and args.names):
+        parser.error(f"no measure is named {unknown.pop()}" if unknown else "--write takes all")
+
+    version = torch.__version__.partition("+")[0]
+    title = f"torch {version}, Python {platform.python_version()}, {os.cpu_count()} cores"
+    print(f"{title}\n\n{report.HEADER}", flush=True)
+    results = []
+    with closing(Launcher(["jobs"])) as launch:
+        for measure in known:
+            if measure.name in args.names or not args.names:
+                results.append(run(measure, launch, args.rounds or measure.rounds))
+                print(report.row(results[-1]), flush=True)
+    if args.write:
+        report.RUNS.mkdir(parents=True, exist_ok=True)
+        text = json.dumps({"title": title, "results": results})
+        (report.RUNS / f"{version}.json").write_text(text)
+        report.write_docs()
+
+
+if __name__ == "__main__":
+    main()
