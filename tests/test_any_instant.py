@@ -6,10 +6,23 @@ import random
 import signal
 import sys
 import time
+from contextlib import suppress
 
 import pytest
 import torch
-from support import OPTIONS, PROMPT, Iterable, Stream, all_gone, fix, indices, job, persistent, take
+from support import (
+    OPTIONS,
+    PROMPT,
+    Iterable,
+    Stream,
+    all_gone,
+    fix,
+    indices,
+    job,
+    persistent,
+    take,
+    until,
+)
 
 import torchfix
 from torchfix._base import processes
@@ -109,12 +122,15 @@ def test_two_interrupts_inside_a_finalizer_are_not_swallowed(gap):
             sent.append(True)
             os.kill(os.getpid(), signal.SIGINT)  # which also removes this profile function
 
-    with pytest.raises(KeyboardInterrupt):
-        sys.settrace(trace)
-        sys.setprofile(first)
-        held.clear()
+    with suppress(KeyboardInterrupt):  # they may come out as two, or merge as signals do
+        with pytest.raises(KeyboardInterrupt):
+            sys.settrace(trace)
+            sys.setprofile(first)
+            held.clear()
+            sys.settrace(None)
+            time.sleep(PROMPT)
         sys.settrace(None)
-        time.sleep(PROMPT)
+        until(lambda: signal.getsignal(signal.SIGURG) == signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     all_gone(PROMPT)
 

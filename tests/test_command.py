@@ -72,7 +72,7 @@ def env(tmp_path):
     return scratch
 
 
-@pytest.mark.parametrize("name, flags", zip(STORED, [(), ("--sitecustomize",)]))
+@pytest.mark.parametrize("name, flags", [*zip(STORED, [(), ("--sitecustomize",)])])
 def test_enable_and_disable_are_idempotent(env, name, flags):
     before, hook = sorted(env.site.glob("*.p*")), env.site / name
     assert env.start() == "False\n"

@@ -4,9 +4,11 @@ import fcntl
 import multiprocessing
 import os
 import select
+import selectors
 import signal
 import threading
 import time
+from multiprocessing import connection
 
 import pytest
 import torch
@@ -165,6 +167,7 @@ def hide(facility):
         signals.DUMP = None
     elif facility == "poll":
         del select.poll
+        connection._WaitSelector = selectors.SelectSelector  # chosen at import
     elif facility == "libc":
         from torchfix._base import shield
 

@@ -28,6 +28,7 @@ from support import (
 )
 
 import torchfix
+from torchfix._base import processes
 from torchfix._doctor import experiments, parts
 from torchfix._doctor.parts import Samples, loader, say
 
@@ -87,6 +88,21 @@ def test_ctrl_c_in_the_training_step_skips_the_grace(launch, how):
         os.kill(job.pid, signal.SIGINT)  # which the workers never see
         job.finish_interrupted(PROMPT)
     assert len(job.said("cleaned")) == 2
+
+
+@fix("shutdown")
+@job(**LONG_GRACE)
+def test_the_grace_is_skipped_although_the_workers_report_the_ctrl_c_late():
+    batches = iter(loader(Samples(work=parts.blocked), num_workers=1))
+    until(lambda: said("busy"))
+    pid = workers_of(batches)[0].pid
+    os.kill(pid, signal.SIGSTOP)
+    until(lambda: processes.state(pid) == "T")
+    ctrl_c()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    del batches
+    os.kill(pid, signal.SIGCONT)
+    all_gone(PROMPT)
 
 
 def sampler_that_blocks():

@@ -255,3 +255,18 @@ def test_an_iterator_that_a_plain_fork_inherits_is_inert():
         sys.exit()  # through every exit hook
     assert os.wait()[1] == 0
     assert seen + indices(batches) == list(range(20))
+
+
+def replaces_what_unwinds_it(index):
+    try:
+        parts.blocked(index)
+    except BaseException as error:
+        raise GeneratorExit from error
+
+
+@job(TORCHFIX_GRACE_SECONDS="0")
+def test_unwinding_is_quiet_although_the_dataset_replaces_the_exception():
+    batches = iter(loader(Samples(work=replaces_what_unwinds_it)))
+    until(lambda: said("busy") == 2)
+    del batches
+    all_gone(PROMPT)

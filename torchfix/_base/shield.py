@@ -36,8 +36,7 @@ _swapped: List["_Relay"] = []  # the relays that are in place now
 _pending: Dict[int, Callable[..., Any]] = {}
 _timer: Optional["_Timer"] = None
 _safe = False
-_last_look = 0.0
-_last_handled: Dict[int, float] = {}
+_former: Dict[int, Tuple[Any, float]] = {}  # each signal's earlier handler, and when it went
 tears = 0  # how many handlers have raised outside a safe point, after `PATIENCE`
 
 
@@ -86,20 +85,29 @@ def on_main_thread() -> bool:
 
 def is_handled(signum: int) -> bool:
     """Whether the program handles or ignores this signal. Any thread may ask."""
-    # A handler often restores the default, for a second signal, before we hear of the first.
-    recently = _last_look - _last_handled.get(signum, float("-inf")) < 1
-    recently |= any(relay.signum == signum for relay in _relays)
-    return recently or not signals.has_default_action(signum)
+    return _recent_handler(signum) is not None or not signals.has_default_action(signum)
 
 
 def ctrl_c_raises() -> bool:
     """Whether a SIGINT that came just now meant `KeyboardInterrupt`. Any thread may ask."""
     handler = _signal.getsignal(_SIGINT)
-    if not callable(handler):  # Lightning and ipykernel ignore SIGINT right after one
-        handler = _seen[-1] if _seen else None
+    if not callable(handler):
+        handler = _recent_handler(_SIGINT)
     if isinstance(handler, _Relay):
         handler = handler.handler
     return handler is signal.default_int_handler
+
+
+def _recent_handler(signum: int) -> Any:
+    """A program often takes its handler down on a signal, before a worker tells us of that signal.
+
+    Some restore the default for a second one. Lightning and ipykernel go on to ignore SIGINT.
+    """
+    for relay in _relays:
+        if relay.signum == signum:
+            return relay.handler
+    handler, until = _former.get(signum, (None, 0.0))
+    return handler if time.monotonic() - until < 1 else None
 
 
 def runs_handler(frame: Any) -> bool:
@@ -195,11 +203,8 @@ def _start_thread(function: Callable[..., None], *args: Any) -> None:
 
 
 def _swap() -> None:
-    global _last_look
-    now = time.monotonic()
     if tuple(map(_signal.getsignal, _WATCHED)) != _seen:
         _make_relays()
-    _last_look = now
     for relay in _relays:
         signum, action = relay.signum, relay.action
         if _sigaction:
@@ -212,7 +217,7 @@ def _swap() -> None:
 def _make_relays() -> None:
     global _seen, _relays
     for relay in _relays:
-        _last_handled[relay.signum] = _last_look
+        _former[relay.signum] = relay.handler, time.monotonic()
     seen, relays = tuple(map(_signal.getsignal, _WATCHED)), []
     for signum, handler in zip(_WATCHED, seen):
         if callable(handler):

@@ -6,7 +6,7 @@ import threading
 import time
 from contextlib import suppress
 from multiprocessing import Pipe, connection
-from typing import Any, Callable, Optional
+from typing import Any, Callable, Dict, Optional
 
 from .._base import board, processes, signals
 from . import worker_signals
@@ -27,6 +27,7 @@ class Child:
         self.ordered_at: Optional[float] = None
         self.killed = False
         self.ctrl_c_count = 0
+        self.verdicts: Dict[int, bool] = {}  # signal: whether the program handled it when it came
         self.channel, self.far_channel = socket.socketpair()
         self.channel.setblocking(False)
         self.far_channel.setblocking(False)

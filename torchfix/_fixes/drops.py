@@ -23,20 +23,20 @@ def release_when_dropped(owner: Any, crew: Crew) -> None:
     object.__setattr__(owner, "__dict__", attributes)
 
 
-def _until_dropped(held: Any) -> Generator[None, None, None]:
+def _until_dropped(held: Any) -> Generator[None, None, Any]:
     # A handler can raise before the shield is up, or as it comes down. A loop would have a gap
     # between its rounds, so there is one `try` for each of two signals in quick succession.
+    # Each branch returns where it is: Python 3.11 puts a shared exit outside every `try`.
     try:
         try:
             try:
                 yield
             except GeneratorExit:
-                if not sys.is_finalizing():
-                    shield.run(None, _drop, held, None)
+                return sys.is_finalizing() or shield.run(None, _drop, held, None)
         except BaseException as error:
-            shield.run(None, _drop, held, error)
+            return shield.run(None, _drop, held, error)
     except BaseException as error:
-        _drop(held, error)
+        return _drop(held, error)
 
 
 def _drop(held: Any, caught: Optional[BaseException]) -> None:

@@ -106,11 +106,17 @@ class Keeper:
             if report == signal.SIGINT:
                 self._hear_ctrl_c(child)
             elif signum in signals.GROUP and signum != signal.SIGINT:
-                ours = report & board.CONFIRMED or child.row[board.FOLLOWS] >> signum & 1
-                # Had it gone to the whole group, we would be dead or the program would handle it.
-                if ours and not shield.is_handled(signum):
-                    child.order(signum)
+                self._hear_other(child, signum, bool(report & board.CONFIRMED))
         return bool(reports)
+
+    def _hear_other(self, child: Child, signum: int, confirmed: bool) -> None:
+        # Native code can delay a confirmation for long, so the verdict on its first report stands.
+        handled = (child.verdicts.pop(signum, False) and confirmed) or shield.is_handled(signum)
+        if not confirmed:
+            child.verdicts[signum] = handled
+        # Had it gone to the whole group, we would be dead or the program would handle it.
+        if not handled and (confirmed or child.row[board.FOLLOWS] >> signum & 1):
+            child.order(signum)
 
     def _hear_ctrl_c(self, child: Child) -> None:
         """Only the workers see a Ctrl-C that lands in the training step and is caught there."""

@@ -34,8 +34,10 @@ def main(link: Link, loop: Callable[..., None], args: List[Any]) -> None:
             _run(link, row, loop, args)
         finally:
             worker_signals.may_unwind = False
-    except Leave:
-        pass
+    except BaseException as error:
+        # Native code that Leave passes through may replace it: `os.stat` makes it a SystemError.
+        if Leave not in map(type, (error, error.__cause__, error.__context__)):
+            raise
     row[STATE] = board.LEAVING
     # Leave's traceback has gone, so an iterable's generator has been closed by now.
     if row[STOP] or row[board.ORDER]:

@@ -143,9 +143,11 @@ def _on_nudge(signum: int, frame: Any) -> None:
 
 def _can_raise(frame: Any) -> bool:
     """False inside a finalizer or weak reference's callback, which would print it and go on."""
-    if not may_unwind or (frame and frame.f_code.co_name in ("cb", "remove", "_remove")):
-        return False
-    return all(each.f_code.co_name != "__del__" for each, _ in traceback.walk_stack(frame))
+    return may_unwind and not any(
+        each.f_code.co_name in ("__del__", "cb")  # importlib's callback
+        or each.f_globals.get("__name__") in ("weakref", "_weakrefset")
+        for each, _ in traceback.walk_stack(frame)
+    )
 
 
 def _help(link: Any, row: Any, main: int) -> None:
