@@ -41,7 +41,8 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session")
 def launcher():
-    preload = ["pytest", "torchfix._doctor.parts" if HAS_TORCH else "mxnet.gluon.data"]
+    # Not MXNet: in 1.3 and 1.4, a fork of a process that has imported it aborts at exit.
+    preload = ["pytest", "torchfix._doctor.parts" if HAS_TORCH else "numpy"]
     with closing(Launcher(preload)) as launcher:
         yield launcher
 

@@ -27,6 +27,7 @@ def load(index, work):
         say("busy")
         time.sleep(600)
     if index == 5 and work == "die":
+        time.sleep(0.1)  # so that the batches before this one are on their way
         os.kill(os.getpid(), signal.SIGKILL)
     return numpy.full(64, index, "float32"), index
 
@@ -111,9 +112,11 @@ def test_a_group_signals_handler_runs_once(launch):
 
 @fix("1")
 @job
-def test_a_dead_worker_is_an_error_and_not_a_hang():
+@pytest.mark.parametrize("step", [0, 0.07])
+def test_a_dead_worker_is_an_error_and_not_a_hang(step):
     with pytest.raises(RuntimeError, match="(?s)is killed by signal: Killed.*sample 5"):
-        train("die")
+        for _ in loader(work="die"):
+            time.sleep(step)  # a slow loop meets the death in a batch that was already sent
 
 
 @fix("1")

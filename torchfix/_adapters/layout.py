@@ -122,6 +122,11 @@ class Layout:
         return False
 
     @classmethod
+    def returns_pickle(cls, function: "Any") -> bool:
+        """Whether this task of a pool returns bytes that the loader unpickles at once."""
+        return False
+
+    @classmethod
     def indices(cls, task: "Any") -> "Any":
         return task
 

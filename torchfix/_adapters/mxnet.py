@@ -67,6 +67,10 @@ class Gluon14(Layout):
         return bool(args[7] if len(args) > 7 else kwargs.get("num_workers"))
 
     @classmethod
+    def returns_pickle(cls, function: "Any") -> bool:
+        return getattr(function, "__name__", "") == cls.worker_loop
+
+    @classmethod
     def indices(cls, task: "Any") -> "Any":
         return task[1][0]
 

@@ -6,14 +6,18 @@ replaces a dead one, whose task is then lost.
 
 import itertools
 import multiprocessing.pool
+import pickle
+import threading
 import weakref
 from multiprocessing.reduction import ForkingPickler
 from queue import Empty
 from typing import Any, Callable, Optional, Sequence, Tuple
 
-from . import calls, context, drops
+from . import calls, context, descriptors, drops
 from .crew import Crew
 from .queues import Fanout
+
+_loaded = threading.local()
 
 
 class Maker:
@@ -55,7 +59,7 @@ class Pool(multiprocessing.pool.Pool):
     def apply_async(self, func: Any, args: Any = ()) -> "Result":  # type: ignore[override]
         if self._crew.released_at is not None:
             raise self._crew.failure() if self._crew.error else ValueError("Pool not running")
-        ticket, result = next(self._tickets), Result(self)
+        ticket, result = next(self._tickets), Result(self, self._crew.layout.returns_pickle(func))
         try:
             ForkingPickler.dumps(func), ForkingPickler.dumps(args[1:])
         except Exception as error:  # the queue's feeder thread would only print it
@@ -65,13 +69,26 @@ class Pool(multiprocessing.pool.Pool):
             self._crew.shielded(self._crew, self._tasks.put, (ticket, (func, args)))
         return result
 
-    def receive_until(self, result: "Result", timeout: Optional[float]) -> None:
+    def collect(self, result: "Result", timeout: Optional[float]) -> Any:
         while result.outcome is None:
             left = None if timeout is None else timeout - self._crew.waited
             ticket, outcome = self._inbox.get(timeout=left)
             wanted = self._results.pop(ticket, None)
             if wanted is not None:
                 wanted.outcome = outcome
+        succeeded, value = result.outcome
+        if not (succeeded and result.is_pickle):
+            return value
+        # The loader would unpickle this itself, which hangs on a stuck worker and fails obscurely
+        # on a dead one. So do it here, and give it a pickle that only collects the batch.
+        fetcher = descriptors.Fetcher()
+        try:
+            _loaded.batch = fetcher.loads(value, self._crew, self._crew.wait, timeout)
+        except descriptors.Unfinished as cut_short:
+            raise cut_short.args[0] from None
+        finally:
+            fetcher.close()
+        return pickle.dumps(_Receipt())
 
     def terminate(self) -> None:
         self._crew.release(hurry=True)
@@ -85,14 +102,14 @@ class Pool(multiprocessing.pool.Pool):
 
 
 class Result:
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    def __init__(self, pool: Pool, is_pickle: bool) -> None:
+        self._pool, self.is_pickle = pool, is_pickle
         self.outcome: Optional[Tuple[bool, Any]] = None
 
     def get(self, timeout: Optional[float] = None) -> Any:
         crew: Crew = self._pool._crew
         try:
-            crew.shielded(crew, calls.attend, crew, self._pool.receive_until, self, timeout)
+            value = crew.shielded(crew, calls.attend, crew, self._pool.collect, self, timeout)
         except Empty:
             raise multiprocessing.TimeoutError from None
         except BaseException as error:
@@ -101,10 +118,18 @@ class Result:
             raise error
         assert self.outcome is not None
         crew.interrupted = False
-        succeeded, value = self.outcome
-        if not succeeded:
+        if not self.outcome[0]:
             raise value
         return value
+
+
+class _Receipt:
+    def __reduce__(self) -> Any:
+        return _take_loaded, ()
+
+
+def _take_loaded() -> Any:
+    return vars(_loaded).pop("batch")
 
 
 def _serve(tasks: Any, results: Any, initializer: Optional[Callable[..., None]], args: Any) -> None:
