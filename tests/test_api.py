@@ -11,6 +11,7 @@ from support import all_gone, ctrl_c, indices, job, persistent, take
 
 import torchfix
 from torchfix import _patching
+from torchfix._adapters import layout
 from torchfix._base import settings
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader
@@ -107,6 +108,19 @@ def test_each_fix_can_be_off_alone():
         for pin in (False, True):
             assert indices(loader(Samples(6), pin_memory=pin)) == list(range(6))
             all_gone()
+
+
+@job(TORCHFIX_DISABLE="dead_worker")
+def test_torchs_own_watch_ends_with_the_workers():
+    batches = iter(loader(Samples()))
+    key = id(batches)  # the next iterator may get the same one
+    del batches
+    with pytest.raises(ValueError):
+        torch._C._remove_worker_pids(key)
+
+
+def test_a_layout_is_known_by_names_inside_comprehensions():
+    assert "Process" in layout._names_in((lambda m: [m.Process() for _ in "ab"]).__code__)
 
 
 @job

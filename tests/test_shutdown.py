@@ -212,6 +212,9 @@ def share_by_file(worker_id):
     parts.announce(worker_id)
 
 
+@pytest.mark.skipif(
+    torch.__version__ == "1.0.0", reason="its torch_shm_manager does not start on a current glibc"
+)
 @fix("shutdown")
 @job
 def test_break_leaves_no_file_in_shared_memory():

@@ -18,6 +18,12 @@ def code_of(function: "Any") -> "Any":
     return getattr(function, "__code__", None)
 
 
+def _names_in(code: "Any") -> "Sequence[str]":
+    """With those of its comprehensions, in which torch 0.4 makes its processes."""
+    inner = (name for each in getattr(code, "co_consts", ()) for name in _names_in(each))
+    return [*getattr(code, "co_names", ()), *inner]
+
+
 class Layout:
     name = ""  # as in compat_matrix.yaml
     gate = ""  # the class whose constructor starts the workers
@@ -58,7 +64,7 @@ class Layout:
                 return f"{dotted} is missing"
         code = code_of(vars(getattr(module, cls.gate)).get("__init__"))
         for name in cls.constructor_names():
-            if code is None or name not in code.co_names:
+            if name not in _names_in(code):
                 return f"{cls.gate}.__init__ does not use {name}"
         code = code_of(getattr(*locate(module, cls.worker_loop)))
         found = code.co_varnames[: code.co_argcount] if code else ()
@@ -107,6 +113,10 @@ class Layout:
     @classmethod
     def after_init(cls, iterator: "Any") -> None:
         pass
+
+    @classmethod
+    def unregister(cls, key: int) -> None:
+        """Undo the first of `sigchld_calls`, unless that is already done."""
 
     @classmethod
     def is_timeout(cls, error: BaseException) -> bool:

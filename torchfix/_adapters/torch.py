@@ -1,6 +1,7 @@
 """torch's layouts, oldest first. Each states only what changed."""
 
 import sys
+from contextlib import suppress
 
 from .layout import Layout
 
@@ -29,6 +30,11 @@ class Torch04(Layout):
     def pins(cls, args: "Sequence[Any]", kwargs: "Dict[str, Any]") -> bool:
         for_timeout = cls is Torch04 and cls.loader(args, kwargs).timeout > 0
         return for_timeout or super().pins(args, kwargs)
+
+    @classmethod
+    def unregister(cls, key: int) -> None:
+        with suppress(ValueError):
+            sys.modules["torch._C"]._remove_worker_pids(key)
 
     @classmethod
     def is_timeout(cls, error: BaseException) -> bool:

@@ -36,6 +36,7 @@ class Crew:
         self.pinned: Any = None
         self.pin_thread: Any = None
         self.keeper: Any = None
+        self.registered: Any = None  # its key with torch's SIGCHLD handler, if that watches it
         self.building = True
         self.starting: Optional[int] = None  # the worker whose `start()` is under way
 
@@ -79,6 +80,9 @@ class Crew:
         self.hurried |= hurry
         if self.released_at is None:
             self.released_at = time.monotonic()
+        if self.registered is not None:
+            self.layout.unregister(self.registered)
+            self.registered = None
         # Every step may be repeated, so a call that a handler has cut short can be made again.
         for child in self.children:
             with suppress(TypeError):  # the keeper has already let go of the row

@@ -67,7 +67,7 @@ def _construct(
             roster.local.context = ours
             calls.attend(crew, construct, args, kwargs)
     finally:
-        if layout.pids_flag and "dead_worker" in crew.fixes:
+        if layout.pids_flag:
             setattr(iterator, layout.pids_flag, False)
         layout.after_init(iterator)
         drops.release_when_dropped(iterator, crew)

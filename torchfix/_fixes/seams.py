@@ -42,7 +42,12 @@ def _sigchld(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
     if local.context is None:
         return wrapped(*args, **kwargs)
     local.context.workers_started()
-    return None if "dead_worker" in local.context.crew.fixes else wrapped(*args, **kwargs)
+    crew = local.context.crew
+    if "dead_worker" in crew.fixes:
+        return None
+    if args:
+        crew.registered = args[0]
+    return wrapped(*args, **kwargs)
 
 
 def _queue(name: str, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
