@@ -24,7 +24,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--without-fixes",
         action="store_true",
-        help="run each test of a fix with that fix off; it should then fail (xfail)",
+        help="run each test of a fix with that fix off ('1': all); it should then fail (xfail)",
     )
 
 

@@ -52,8 +52,7 @@ def test_signals_under_other_start_methods(launch, method, end):
     job.wait_for("busy")
     os.kill(job.pid, getattr(signal, end))
     job.workers_gone(PROMPT)
-    if end == "SIGINT":
-        job.finish_interrupted()
+    job.finish_interrupted() if end == "SIGINT" else job.finish([-signal.SIGKILL])
 
 
 class SlowToUnpickle(Samples):

@@ -76,7 +76,7 @@ def sleep_in_step(how):
     sys.exit(1)
 
 
-@fix("shutdown")
+@fix("1")
 @pytest.mark.parametrize("how", ["uncaught", "caught"])
 def test_ctrl_c_in_the_training_step_skips_the_grace(launch, how):
     job = launch(sleep_in_step, how, **LONG_GRACE)
@@ -147,7 +147,7 @@ def hold_gil_at_second_sample(index):
         parts.ctypes.PyDLL(None).sleep(1)
 
 
-@fix("interrupts")
+@fix("1")
 @job
 def test_ctrl_c_while_fetching_from_a_worker_that_holds_the_gil_loses_no_batch():
     batches = iter(loader(Samples(6, hold_gil_at_second_sample), num_workers=1))
@@ -167,7 +167,7 @@ def fails(index):
     raise ValueError("bad sample")
 
 
-@fix("shutdown")
+@fix("1")
 @job(TORCHFIX_GRACE_SECONDS="0.1")
 @pytest.mark.parametrize("kind", ["interrupt", "timeout", "dataset"])
 def test_a_kept_traceback_keeps_no_worker(kind):
@@ -182,7 +182,7 @@ def test_a_kept_traceback_keeps_no_worker(kind):
     assert kept.tb is not None
 
 
-@fix("worker")
+@fix("1")
 @job(**LONG_GRACE)
 def test_release_ends_the_workers_of_a_held_iterator():
     batches = iter(loader(Samples(work=blocked_with_cleanup)))

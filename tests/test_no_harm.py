@@ -57,6 +57,7 @@ def draw(rng):
         options.update(shuffle=False, in_order=True)
     if kind == "unbatched":
         options.update(batch_size=None, drop_last=False)
+        options["shuffle"] &= not torch.__version__.startswith("1.2.")  # which refuses that
     if torch.__version__.startswith("1.7.") and options["persistent_workers"]:
         options["pin_memory"] = False  # stock 1.7 cannot do both
     return kind, {name: value for name, value in options.items() if name in OPTIONS}

@@ -130,7 +130,7 @@ def exit_with_stuck_workers():
     multiprocessing.util.Finalize(None, say, ["exiting"], exitpriority=1000)
 
 
-@fix("worker")
+@fix("1")
 def test_ctrl_c_ends_the_wait_at_exit(launch):
     job = launch(exit_with_stuck_workers, **LONG_GRACE)
     job.wait_for("exiting")
@@ -212,12 +212,21 @@ def share_by_file(worker_id):
     parts.announce(worker_id)
 
 
-@pytest.mark.skipif(
-    torch.__version__ == "1.0.0", reason="its torch_shm_manager does not start on a current glibc"
-)
+def share_one_tensor():
+    share_by_file(0)
+    torch.zeros(1).share_memory_()
+
+
 @fix("shutdown")
-@job
-def test_break_leaves_no_file_in_shared_memory():
+def test_break_leaves_no_file_in_shared_memory(launch):
+    probe = launch(share_one_tensor, TORCHFIX_DISABLE="1")
+    probe.until(lambda: probe.status is not None, "exit")
+    if "error executing torch_shm_manager" in probe.stderr:
+        pytest.skip("this wheel's torch_shm_manager cannot start")
+    launch(break_while_sharing_by_file).finish()
+
+
+def break_while_sharing_by_file():
     torch.multiprocessing.set_sharing_strategy("file_system")
     batches = iter(loader(Samples(work=gated(), first=5), worker_init_fn=share_by_file))
     patterns = [f"/dev/shm/torch_{worker.pid}_*" for worker in workers_of(batches)]

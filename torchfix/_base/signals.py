@@ -1,5 +1,8 @@
 """Signal facilities that not every platform has."""
 
+# On Python 3.7, the enums of `signal` leave a reference cycle through all of the caller's frames.
+# That would keep an iterator, and so its workers, until the next collection.
+import _signal  # type: ignore[import-not-found]
 import ctypes
 import os
 import signal
@@ -29,15 +32,19 @@ def new_action() -> Any:
 def has_default_action(signum: int) -> bool:
     """Unlike `signal.getsignal`, this also sees handlers that native code has installed."""
     if libc is None:
-        return signal.getsignal(signum) == signal.SIG_DFL
+        return _signal.getsignal(signum) == _signal.SIG_DFL
     action = new_action()
     libc.sigaction(int(signum), None, action)
     return not action[0]
 
 
+def is_ignored(signum: int) -> bool:
+    return _signal.getsignal(signum) == _signal.SIG_IGN
+
+
 def mask(signums: Iterable[int], block: bool) -> None:
     if hasattr(signal, "pthread_sigmask"):
-        signal.pthread_sigmask(signal.SIG_BLOCK if block else signal.SIG_UNBLOCK, signums)
+        _signal.pthread_sigmask(signal.SIG_BLOCK if block else signal.SIG_UNBLOCK, signums)
 
 
 @contextmanager
@@ -45,12 +52,12 @@ def blocked(signums: Iterable[int]) -> Iterator[None]:
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    before = _signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
         mask(signums, block=True)
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        _signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def describe(signum: int) -> str:

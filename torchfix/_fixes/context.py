@@ -4,7 +4,6 @@ Its queues, event and processes are all made here, so the framework's own code c
 """
 
 import multiprocessing
-import signal
 import sys
 from functools import partial
 from multiprocessing.process import BaseProcess
@@ -99,7 +98,8 @@ class Context:
             stop=crew.stop,
             lifeline=child.far_lifeline,
             channel=child.far_channel,
-            ignored=[s for s in signals.GROUP if signal.getsignal(s) == signal.SIG_IGN],
+            ignored=[*filter(signals.is_ignored, signals.GROUP)],
+            forked=crew.method == "fork",
             stack_file=crew.stack_file(child),
             roles=roles,
         )

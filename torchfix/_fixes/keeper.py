@@ -9,7 +9,7 @@ import signal
 import threading
 import time
 from contextlib import suppress
-from multiprocessing import connection
+from multiprocessing import connection, synchronize, util
 from typing import Any, Callable, Dict, List, Optional
 
 from .._base import board, processes, shield, signals
@@ -31,6 +31,7 @@ class Keeper:
         self._hung_up: Dict[Any, float] = {}  # source: when
         self._ctrl_c_count = 0
         self._nudged_at = float("-inf")
+        self._has_names = crew.method != "fork"
         self.done = False
 
     def start(self) -> None:
@@ -64,6 +65,7 @@ class Keeper:
                 self._enforce(live)
                 self._listen(live)
                 if crew.released_at is None:
+                    self._unlink_semaphores()
                     self._watch.look()
                 elif crew.inbox is not None:
                     crew.inbox.discard()
@@ -126,6 +128,19 @@ class Keeper:
             known = time.monotonic() - self._crew.interrupted_at < 0.5
             if not known and shield.ctrl_c_raises():
                 self._crew.interrupted = True
+
+    def _unlink_semaphores(self) -> None:
+        """Once every worker has opened them, their names would only outlive a killed process."""
+        crew = self._crew
+        if self._has_names and not crew.building and all(c.row[board.STATE] for c in crew.children):
+            self._has_names = False
+            queues = (getattr(end, "queue", end) for end in crew.queues)
+            parts = {id(part) for queue in queues for part in vars(queue).values()}
+            for finalizer in util._finalizer_registry.copy().values():  # type: ignore[attr-defined]
+                reference = getattr(finalizer, "_weakref", None)
+                owner = reference and reference()
+                if id(owner) in parts and isinstance(owner, synchronize.SemLock):
+                    finalizer()
 
     def _bury(self, child: Child) -> None:
         crew = self._crew

@@ -20,6 +20,7 @@ class Link(NamedTuple):
     lifeline: Any  # a pipe that closes when the main process dies
     channel: Any  # a socket: signals go up it, requests come down
     ignored: Sequence[int]
+    forked: bool
     stack_file: Optional[str]
     roles: Dict[str, int]  # where in the loop's arguments "tasks", "results" and "done" are
 

@@ -36,6 +36,9 @@ def take_over(link: Any, row: Any) -> None:
     follow = "worker" in link.fixes
     signals.mask(signals.GROUP, block=follow)
     row[STATE] = board.GUARDED
+    if not link.forked:
+        with suppress(OSError):
+            link.channel.send(b"\0")  # no signal: it wakes the keeper, to see that we have started
     if hasattr(os, "fork"):
         os.set_inheritable(link.channel.fileno(), False)  # spawn passes it inheritable
     if follow:
