@@ -49,7 +49,8 @@ def calls_without_workers() -> None:
     for _ in range(100):
         next(batches)
     sys.setprofile(None)
-    say("value", sum(os.sep + "torchfix" + os.sep + "_" in file for file in files))
+    package = os.path.dirname(os.path.dirname(parts.__file__)) + os.sep
+    say("value", sum(file.startswith(package) and file != parts.__file__ for file in files))
 
 
 def _start_to_start(run_pass: Any, passes: int) -> None:

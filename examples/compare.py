@@ -13,7 +13,7 @@ TRAIN = Path(__file__).resolve().with_name("train.py")
 PATIENCE = 15.0
 STOPS = (
     ("Ctrl-C", signal.SIGINT, ()),
-    ("Ctrl-C, with a handler that saves a checkpoint", signal.SIGINT, ("--graceful",)),
+    ("Ctrl-C, which the script catches to go on", signal.SIGINT, ("--resume", "--epochs=1")),
     ("SIGTERM to the whole job, as Slurm or torchrun sends it", signal.SIGTERM, ()),
 )
 
@@ -23,6 +23,7 @@ def show(signum: int, args: Sequence[str], patched: bool) -> None:
     env = {"TORCHFIX_DISABLE": "0" if patched else "1"}
     with Job().execute([sys.executable, str(TRAIN), *args], env) as job:
         job.wait_for("epoch", 2, limit=120)
+        before = len(job.stdout.splitlines())
         job.signal_group(signum)
         start = time.monotonic()
         try:
@@ -31,9 +32,9 @@ def show(signum: int, args: Sequence[str], patched: bool) -> None:
         except Failed:
             end = f"still running after {PATIENCE:g} s"
         saved = "saved" if (job.folder / "checkpoint.pt").exists() else "no"
-        lines = [*job.stdout.splitlines()[-1:], *job.stderr.splitlines()]
-        if len(lines) > 12:
-            lines[4:-6] = [f"... {len(lines) - 10} more lines ..."]
+        lines = [*job.stdout.splitlines()[before - 1 :], *job.stderr.splitlines()]
+        if len(lines) > 10:
+            lines[3:-3] = [f"... {len(lines) - 6} more lines ..."]
         print(textwrap.indent("\n".join(lines), "    | "))
         print(f"    {end}, {saved} checkpoint\n", flush=True)
 

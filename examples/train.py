@@ -3,7 +3,7 @@
 import argparse
 import signal
 import time
-from typing import List, Tuple
+from typing import Any, Iterator, List, Tuple
 
 import torch
 from torch import nn
@@ -34,18 +34,19 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--delay", type=float, default=0.002, help="seconds to load one sample")
     parser.add_argument("--checkpoint", default="checkpoint.pt")
-    parser.add_argument("--graceful", action="store_true", help="treat Ctrl-C like SIGTERM")
+    parser.add_argument("--resume", action="store_true", help="catch Ctrl-C, and go on")
     args = parser.parse_args()
 
     stop: List[int] = []
-    for signum in (signal.SIGTERM, signal.SIGINT) if args.graceful else (signal.SIGTERM,):
-        signal.signal(signum, lambda signum, frame: stop.append(signum))
+    signal.signal(signal.SIGTERM, lambda signum, frame: stop.append(signum))
 
     model = nn.Sequential(nn.Conv2d(1, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 8, 8))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     loader = DataLoader(Bars(args.delay), batch_size=32, shuffle=True, num_workers=args.workers)
-    for epoch in range(args.epochs):
-        for step, (images, labels) in enumerate(loader):
+
+    def train(epoch: int, batches: Iterator[Any]) -> int:
+        step = 0
+        for step, (images, labels) in batches:
             loss = nn.functional.cross_entropy(model(images).view(-1, 8), labels)
             optimizer.zero_grad()
             loss.backward()
@@ -54,6 +55,18 @@ def main() -> None:
                 print(f"epoch {epoch} step {step} loss {loss.item():.2f}", flush=True)
             if stop:
                 break
+        return step
+
+    for epoch in range(args.epochs):
+        batches = enumerate(loader)
+        while True:
+            try:
+                step = train(epoch, batches)
+                break
+            except KeyboardInterrupt:
+                if not args.resume:
+                    raise
+                print("interrupted; going on", flush=True)
         if stop:
             break
     torch.save({"model": model.state_dict(), "epoch": epoch, "step": step}, args.checkpoint)
