@@ -17,9 +17,14 @@ layouts:
 # A row with no Python cannot be installed, and `note` says what was done instead.
 rows:
   torch-0.4.0:
-    note: "Not run."
+    note: >-
+      Not installed and not run. The adapter was checked against the source page of its
+      documentation. Its loader differs from 0.4.1's in the class of the index queues, the lack of a
+      watchdog, and where it draws the seed.
   torch-0.4.1:
-    note: "Not run."
+    note: >-
+      Not installed. Its `dataloader.py`, from a public fork of the release, was laid over torch
+      1.0.0 on Python 3.6, and the tests pass there. Nothing else of 0.4.1 was run.
   torch-1.0.0: {python: "3.6", with: ["numpy<2"]}
   torch-1.0.1: {python: "3.6", with: ["numpy<2"], ci: true}
   torch-1.1.0: {python: "3.6", with: ["numpy<2"]}
