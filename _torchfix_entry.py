@@ -10,7 +10,8 @@ import sys
 PACKAGE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "torchfix")
 CLASH = (
     "torchfix/__init__.py is not ours: Meta's linter, also named torchfix, has likely replaced it. "
-    "Run `pip uninstall torchfix`, and then install torchfix-dataloader again."
+    "Run `pip uninstall torchfix`, and then install torchfix-dataloader again, "
+    "with `--force-reinstall --no-deps`."
 )
 _started = False
 
