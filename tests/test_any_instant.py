@@ -141,6 +141,8 @@ def takes_a_while(index):
 
 def storm_job(plan):
     options = {name: plan[name] for name in ("pin_memory", "persistent_workers") if name in OPTIONS}
+    if plan["stream"] and tuple(map(int, torch.__version__.split(".")[:2])) < (1, 12):
+        options.pop("persistent_workers", None)  # their next epoch may begin at any worker
     work = takes_a_while if plan["slow"] else parts.quick
     kind = Stream if plan["stream"] and Iterable is not object else Samples
     parts.allow_pinning()

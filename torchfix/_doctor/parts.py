@@ -58,8 +58,12 @@ class Samples(Dataset):  # type: ignore[misc]
         return torch.full((4,), float(index))
 
 
+def _ignore_hardware_warnings() -> None:
+    warnings.filterwarnings("ignore", "This DataLoader will create|CUDA initialization")
+
+
 def loader(dataset: Any, **options: Any) -> Any:
-    warnings.filterwarnings("ignore", "This DataLoader will create")
+    _ignore_hardware_warnings()
     return DataLoader(dataset, **{"num_workers": 2, "worker_init_fn": announce, **options})
 
 
@@ -69,6 +73,7 @@ def index_of(batch: Any) -> int:
 
 def allow_pinning() -> None:
     """Without a GPU, stand in for the device calls alone, so that the real pin thread runs."""
+    _ignore_hardware_warnings()
     if torch.cuda.is_available():
         return
     torch.Tensor.pin_memory = lambda self, *args, **kwargs: self.clone()
