@@ -15,6 +15,7 @@ from torchfix._doctor import parts
 from torchfix._doctor.harness import Job
 from torchfix._doctor.parts import index_of, say
 
+RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
 OPTIONS = set(inspect.signature(torch.utils.data.DataLoader.__init__).parameters)
 Iterable = getattr(torch.utils.data, "IterableDataset", object)
 

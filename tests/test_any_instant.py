@@ -13,6 +13,7 @@ import torch
 from support import (
     OPTIONS,
     PROMPT,
+    RELEASE,
     Iterable,
     Stream,
     all_gone,
@@ -141,7 +142,7 @@ def takes_a_while(index):
 
 def storm_job(plan):
     options = {name: plan[name] for name in ("pin_memory", "persistent_workers") if name in OPTIONS}
-    if plan["stream"] and tuple(map(int, torch.__version__.split(".")[:2])) < (1, 12):
+    if plan["stream"] and RELEASE < (1, 12):
         options.pop("persistent_workers", None)  # their next epoch may begin at any worker
     work = takes_a_while if plan["slow"] else parts.quick
     kind = Stream if plan["stream"] and Iterable is not object else Samples

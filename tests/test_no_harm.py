@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from support import OPTIONS, Iterable, job
+from support import OPTIONS, RELEASE, Iterable, job
 
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader, say
@@ -57,8 +57,8 @@ def draw(rng):
         options.update(shuffle=False, in_order=True)
     if kind == "unbatched":
         options.update(batch_size=None, drop_last=False)
-        options["shuffle"] &= not torch.__version__.startswith("1.2.")  # which refuses that
-    if torch.__version__.startswith("1.7.") and options["persistent_workers"]:
+        options["shuffle"] &= RELEASE >= (1, 7)  # some earlier ones refuse that
+    if RELEASE == (1, 7) and options["persistent_workers"]:
         options["pin_memory"] = False  # stock 1.7 cannot do both
     return kind, {name: value for name, value in options.items() if name in OPTIONS}
 

@@ -115,6 +115,10 @@ class Layout:
         pass
 
     @classmethod
+    def prepare_exit(cls) -> None:
+        """Called in each process that sends or receives batches, perhaps many times."""
+
+    @classmethod
     def unregister(cls, key: int) -> None:
         """Undo the first of `sigchld_calls`, unless that is already done."""
 

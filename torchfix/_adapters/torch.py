@@ -1,5 +1,6 @@
 """torch's layouts, oldest first. Each states only what changed."""
 
+import atexit
 import sys
 from contextlib import suppress
 
@@ -105,9 +106,15 @@ class Torch13(Torch12):
         # 1.11 to 2.12 register this for each pinned, persistent worker. It runs before our exit
         # hook, waits 5 s for each, and keeps each one's descriptors until then.
         if hasattr(iterator, "_clean_up_worker"):
-            import atexit
-
             atexit.unregister(iterator._clean_up_worker)
+
+    @classmethod
+    def prepare_exit(cls) -> None:
+        # 1.11 prints a traceback for each entry that this cache still has as Python shuts down.
+        if sys.modules["torch"].__version__.startswith("1.11."):
+            clear = sys.modules["torch.multiprocessing.reductions"].shared_cache.clear
+            atexit.unregister(clear)
+            atexit.register(clear)
 
 
 def _loads_by_sample(dataset: "Any") -> bool:

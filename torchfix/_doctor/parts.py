@@ -10,6 +10,9 @@ from typing import Any, Callable
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+# In torch 2.2 the first call imports for seconds. Do that once, and not in each worker.
+torch.manual_seed(torch.initial_seed())
+
 
 def say(*words: object) -> None:
     os.write(1, (" ".join(map(str, words)) + "\n").encode())

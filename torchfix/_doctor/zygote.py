@@ -1,5 +1,6 @@
 """A process that imports torch once and forks each job, which saves seconds a job."""
 
+import gc
 import importlib
 import json
 import os
@@ -12,6 +13,8 @@ from typing import Any, Dict
 def serve(*preload: str) -> None:
     for name in preload:
         importlib.import_module(name)
+    if hasattr(gc, "freeze"):
+        gc.freeze()  # or each job's exit would spend half a second collecting torch
     print("ready", flush=True)
     for line in iter(sys.stdin.readline, ""):
         with suppress(ChildProcessError):

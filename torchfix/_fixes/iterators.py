@@ -70,6 +70,7 @@ def _construct(
         if layout.pids_flag:
             setattr(iterator, layout.pids_flag, False)
         layout.after_init(iterator)
+        layout.prepare_exit()
         drops.release_when_dropped(iterator, crew)
 
 

@@ -32,6 +32,7 @@ def main(link: Link, loop: Callable[..., None], args: List[Any]) -> None:
     try:
         try:
             worker_signals.take_over(link, row)
+            link.layout.prepare_exit()
             _run(link, row, loop, args)
         finally:
             worker_signals.may_unwind = False
