@@ -1,17 +1,20 @@
 """Datasets and helpers for jobs. They run on every supported torch."""
 
 import ctypes
+import importlib
 import os
 import signal
 import time
 import warnings
+from contextlib import suppress
 from typing import Any, Callable
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-# In torch 2.2 the first call imports for seconds. Do that once, and not in each worker.
-torch.manual_seed(torch.initial_seed())
+# torch imports this when it sends its first tensor, which takes each worker seconds in 2.2 to 2.4.
+with suppress(ImportError):
+    importlib.import_module("torch.nested._internal.nested_tensor")
 
 
 def say(*words: object) -> None:
