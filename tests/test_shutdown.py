@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -282,3 +283,23 @@ def test_unwinding_is_quiet_although_the_dataset_replaces_the_exception():
     until(lambda: said("busy") == 2)
     del batches
     all_gone(PROMPT)
+
+
+def blocks_in_a_callback(index):
+    try:
+        owner = Samples()
+        reference = weakref.ref(owner, lambda _: parts.blocked(index))  # noqa: F841
+        del owner
+        time.sleep(600)
+    finally:
+        say("cleaned")
+
+
+@pytest.mark.skipif(not hasattr(sys, "unraisablehook"), reason="needs Python 3.8")
+@job(TORCHFIX_GRACE_SECONDS="0")
+def test_unwinding_that_lands_in_a_callback_is_tried_again():
+    batches = iter(loader(Samples(work=blocks_in_a_callback), num_workers=1))
+    until(lambda: said("busy"))
+    del batches
+    all_gone(PROMPT)
+    assert said("cleaned") == 1

@@ -9,6 +9,7 @@ import signal
 import sys
 import traceback
 from contextlib import suppress
+from functools import partial
 from multiprocessing import connection
 from typing import Any, Dict, Tuple
 
@@ -45,6 +46,8 @@ def take_over(link: Any, row: Any) -> None:
         # The main process does this too, for a spawned worker that is still importing.
         processes.kill_on_hangup(link.lifeline, _pid)
     sys.excepthook = _quiet(sys.excepthook)
+    if hasattr(sys, "unraisablehook"):
+        sys.unraisablehook = partial(_ask_again, sys.unraisablehook)
     _install_native_handlers(link)
     if follow:
         _follow_main(link)
@@ -151,6 +154,14 @@ def _can_raise(frame: Any) -> bool:
         or each.f_globals.get("__name__") in ("weakref", "_weakrefset")
         for each, _ in traceback.walk_stack(frame)
     )
+
+
+def _ask_again(unraisablehook: Any, lost: Any) -> None:
+    """Leave has landed in a callback that `_can_raise` does not know."""
+    if lost.exc_type is Leave:
+        _row[STATE] = board.LOADING
+    else:
+        unraisablehook(lost)
 
 
 def _help(link: Any, row: Any, main: int) -> None:
