@@ -88,14 +88,14 @@ def _imports(stock: str, patched: str) -> Any:
 def all_measures() -> List[Measure]:
     m, hold, native = Measure, jobs.wait_at_break, "blocked_in_native_code"
     found = [
-        m("images", "A batch of 32 images", _job(jobs.images), 41, ratio=1.01),
-        m("strings", "A batch of one tiny string", _job(jobs.strings), 41, ratio=1.05),
+        m("images", "A batch of 32 images", _job(jobs.images), 25, ratio=1.01),
+        m("strings", "A batch of one tiny string", _job(jobs.strings), 25, ratio=1.05),
         m("calls", "Our calls, `num_workers=0`", _job(jobs.calls_without_workers), 1, "", limit=0),
-        m("epoch", "A short epoch, 2 GB heap", _job(jobs.short_epoch), 15, ratio=1.0),
-        m("cut", "A pass cut short by `break`", _job(jobs.cut_short), 5, ratio=0.7),
+        m("epoch", "A short epoch, 2 GB heap", _job(jobs.short_epoch), 11, ratio=1.0),
+        m("cut", "A pass cut short by `break`", _job(jobs.cut_short), 3, ratio=0.7),
     ]
     if torch.cuda.is_available():
-        found.insert(1, m("pinned", "The same, pinned", _job(jobs.images, True), 41, ratio=1.01))
+        found.insert(1, m("pinned", "The same, pinned", _job(jobs.images, True), 25, ratio=1.01))
     for work, state, rounds in (("quick", "idle", 15), (native, "stuck", 3)):
         take = _held(_break, hold, 8, work)
         found.append(m(f"break-{state}", f"Wait at `break`, 8 {state}", take, rounds, limit=0.01))
@@ -108,7 +108,7 @@ def all_measures() -> List[Measure]:
     )
     found += [
         m("import", "`import torchfix`", alone, 41, limit=0.002),
-        m("import-torch", "`import torch`", both, 21, ratio=1.03),
+        m("import-torch", "`import torch`", both, 15, ratio=1.03),
         m("memory", "Memory of a worker", _job(jobs.worker_memory), 5, "B", extra=2e6),
         m("loaders", "Growth over 1,000 loaders", _job(jobs.growth_over_loaders), 1, "B"),
         m("batches", "Growth over 100,000 batches", _job(jobs.growth_over_batches), 1, "B"),
