@@ -44,7 +44,8 @@ def strings() -> None:
 
 
 def calls_without_workers() -> None:
-    batches, files = iter(loader(Constant("x", 100), num_workers=0)), []
+    batches, files = iter(loader(Constant("x", 101), num_workers=0)), []
+    next(batches)  # torch imports modules for its first batch, and our finder is asked of each
     sys.setprofile(lambda frame, event, arg: files.append(frame.f_code.co_filename))
     for _ in range(100):
         next(batches)

@@ -95,7 +95,7 @@ def test_a_released_persistent_loader_starts_stock_workers_after_disable():
 @job(TORCHFIX_DISABLE="Pin-Loop, worker")
 def test_status_says_why_a_fix_is_off():
     status = json.loads(json.dumps(torchfix.status()))
-    assert status["frameworks"]["torch"]["version"] == torch.__version__
+    assert status["frameworks"]["torch"]["version"] == str(torch.__version__)
     off = {name: fix["reason"] for name, fix in status["fixes"].items() if not fix["on"]}
     assert off == dict.fromkeys(["pin_loop", "worker"], "TORCHFIX_DISABLE names it")
 
@@ -138,6 +138,7 @@ def test_an_unknown_torch(change):
         for _ in range(2):
             torchfix.enable()
             assert indices(loader(Samples(3))) == [0, 1, 2]
+    torch.multiprocessing.reductions.shared_cache.clear()  # or stock 1.11 is noisy at exit
     told = [str(warning.message) for warning in caught if warning.category is RuntimeWarning]
     state = torchfix.status()["frameworks"]["torch"]
     if change == "version":
