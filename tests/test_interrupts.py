@@ -76,8 +76,9 @@ def sleep_in_step(how):
     sys.exit(1)
 
 
-@fix("1")
-@pytest.mark.parametrize("how", ["uncaught", "caught"])
+@pytest.mark.parametrize(
+    "how", [pytest.param("uncaught", marks=fix("1")), pytest.param("caught", marks=fix("shutdown"))]
+)
 def test_ctrl_c_in_the_training_step_skips_the_grace(launch, how):
     job = launch(sleep_in_step, how, **LONG_GRACE)
     job.wait_for("busy", 2)
