@@ -62,9 +62,9 @@ class Layout:
                 getattr(*locate(module, dotted))
             except AttributeError:
                 return f"{dotted} is missing"
-        code = code_of(vars(getattr(module, cls.gate)).get("__init__"))
+        used = _names_in(code_of(vars(getattr(module, cls.gate)).get("__init__")))
         for name in cls.constructor_names():
-            if name not in _names_in(code):
+            if name not in used:
                 return f"{cls.gate}.__init__ does not use {name}"
         code = code_of(getattr(*locate(module, cls.worker_loop)))
         found = code.co_varnames[: code.co_argcount] if code else ()
