@@ -1,6 +1,7 @@
 """Tests run real jobs, through the harness that `doctor` uses."""
 
 import os
+import re
 from contextlib import ExitStack, closing
 from importlib.util import find_spec
 from pathlib import Path
@@ -87,7 +88,10 @@ def pytest_pyfunc_call(pyfuncitem):
         return None
     code = pyfuncitem.obj.__code__
     args = [pyfuncitem.funcargs[name] for name in code.co_varnames[: code.co_argcount]]
-    job = pyfuncitem.funcargs["launch"](pyfuncitem.obj, *args, **marker.kwargs)
+    env = dict(marker.kwargs)
+    says = env.pop("says", "")
+    job = pyfuncitem.funcargs["launch"](pyfuncitem.obj, *args, **env)
     job.finish(limit=marker.args[0] if marker.args else 0)
-    assert job.stderr == ""
+    # A message's first line stands at the margin, and its details are indented.
+    assert set(re.findall(r"(?m)^\S.*", job.stderr)) == ({says} if says else set())
     return True

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from torchfix._doctor import parts
-from torchfix._doctor.harness import Job
+from torchfix._doctor.harness import Job, is_running
 from torchfix._doctor.parts import index_of, say
 
 RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
@@ -23,6 +23,7 @@ persistent = pytest.mark.skipif("persistent_workers" not in OPTIONS, reason="nee
 iterable = pytest.mark.skipif(Iterable is object, reason="needs torch 1.2")
 fix = pytest.mark.fix
 job = pytest.mark.job
+CUT_SHORT = "torchfix: DataLoader workers were stopped at the end of their grace."
 
 PROMPT = 4.0  # seconds: less than the grace, and than torch's own time-outs
 LONG_GRACE = {"TORCHFIX_GRACE_SECONDS": "600"}
@@ -82,6 +83,16 @@ def ctrl_c():
 
 def when(condition, action, *args):
     threading.Thread(target=lambda: (until(condition), action(*args)), daemon=True).start()
+
+
+def once_released(batches, action, *args):
+    """Leaving a loop waits, so what a test does meanwhile is done on a thread."""
+    crew = batches._torchfix
+    when(lambda: crew.released_at is not None, action, *args)
+
+
+def gone(workers):
+    return not any(is_running(worker.pid) for worker in workers)
 
 
 def _gated(gate, index):

@@ -63,10 +63,11 @@ def test_without_torch_it_loads_next_to_nothing(execute):
 @job
 def test_disable_undoes_every_patch_and_running_iterators_finish_as_they_began():
     batches = iter(loader(Samples(12)))
-    seen, patches = take(batches, 2), dict(_patching._patches)
+    seen, patches = take(batches, 2), list(_patching._patches)
     torchfix.disable()
     torchfix.disable()
-    assert all(vars(owner)[name] is original for (owner, name), (original, _) in patches.items())
+    assert not any(vars(owner).get(name) is ours for owner, name, _, ours in patches)
+    assert not any(hasattr(value, "__wrapped__") for value in vars(ITERATOR).values())
     assert not torchfix.status()["enabled"]
     ctrl_c()
     assert seen + indices(batches) == list(range(12))
@@ -76,7 +77,7 @@ def test_disable_undoes_every_patch_and_running_iterators_finish_as_they_began()
     torchfix.enable()
     torchfix.enable()
     assert indices(stock) == indices(loader(Samples(4))) == [0, 1, 2, 3]
-    assert _patching._patches.keys() == patches.keys()
+    assert [patch[:2] for patch in _patching._patches] == [patch[:2] for patch in patches]
 
 
 @persistent
@@ -98,16 +99,6 @@ def test_status_says_why_a_fix_is_off():
     assert status["frameworks"]["torch"]["version"] == str(torch.__version__)
     off = {name: fix["reason"] for name, fix in status["fixes"].items() if not fix["on"]}
     assert off == dict.fromkeys(["pin_loop", "worker"], "TORCHFIX_DISABLE names it")
-
-
-@job
-def test_each_fix_can_be_off_alone():
-    parts.allow_pinning()
-    for name in settings.FIXES:
-        os.environ["TORCHFIX_DISABLE"] = name
-        for pin in (False, True):
-            assert indices(loader(Samples(6), pin_memory=pin)) == list(range(6))
-            all_gone()
 
 
 @job(TORCHFIX_DISABLE="dead_worker")

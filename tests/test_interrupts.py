@@ -9,6 +9,7 @@ import time
 
 import pytest
 from support import (
+    CUT_SHORT,
     LONG_GRACE,
     PROMPT,
     all_gone,
@@ -19,6 +20,7 @@ from support import (
     gated,
     indices,
     job,
+    once_released,
     persistent,
     said,
     take,
@@ -101,8 +103,8 @@ def test_the_grace_is_skipped_although_the_workers_report_the_ctrl_c_late():
     until(lambda: processes.state(pid) == "T")
     ctrl_c()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    once_released(batches, os.kill, pid, signal.SIGCONT)
     del batches
-    os.kill(pid, signal.SIGCONT)
     all_gone(PROMPT)
 
 
@@ -169,8 +171,14 @@ def fails(index):
 
 
 @fix("1")
-@job(TORCHFIX_GRACE_SECONDS="0.1")
-@pytest.mark.parametrize("kind", ["interrupt", "timeout", "dataset"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param("interrupt", marks=job(**LONG_GRACE)),
+        pytest.param("timeout", marks=job(TORCHFIX_GRACE_SECONDS="0.1", says=CUT_SHORT)),
+        pytest.param("dataset", marks=job),
+    ],
+)
 def test_a_kept_traceback_keeps_no_worker(kind):
     gc.disable()
     work = fails if kind == "dataset" else parts.blocked
@@ -236,10 +244,23 @@ def test_the_next_batch_ends_the_interruption_and_brings_back_the_grace():
     ctrl_c()
     time.sleep(0.1)  # for the workers' reports, which must come before the batch to mean anything
     take(batches, 1)
+    once_released(batches, lambda: (time.sleep(0.1), allow()))
     del batches
-    time.sleep(0.1)
-    allow()
-    all_gone()
+    assert said("loaded") == 2
+
+
+@job(**LONG_GRACE)
+@pytest.mark.parametrize("begun", ["before", "after"])
+def test_a_loader_that_runs_inside_the_except_block_has_its_grace(begun):
+    held = [iter(loader(Samples(work=gated(), first=2)))] if begun == "before" else []
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        held = held or [iter(loader(Samples(work=gated(), first=2)))]
+        take(held[0], begun == "before")
+        until(lambda: said("busy") == 2)
+        once_released(held[0], lambda: (time.sleep(0.1), allow()))
+        held.clear()
     assert said("loaded") == 2
 
 

@@ -13,10 +13,12 @@ from support import (
     fix,
     indices,
     job,
+    once_released,
     persistent,
     said,
     take,
     until,
+    when,
     workers_of,
 )
 
@@ -43,9 +45,8 @@ def test_pytorch_23646_nothing_is_pinned_after_shutdown():
     torch.Tensor.pin_memory = slow_pin
     batches = iter(batches)
     until(lambda: said("pinning") and said("loaded") == 4)
+    once_released(batches, allow)
     del batches
-    allow()
-    all_gone()
     assert said("pinning") == 1
 
 
@@ -56,11 +57,8 @@ def test_the_pin_thread_stops_before_the_workers_do():
     (thread,) = [value for value in vars(batches).values() if isinstance(value, threading.Thread)]
     workers = workers_of(batches)
     until(lambda: said("busy") == 2)
+    when(lambda: not thread.is_alive(), lambda: [os.kill(w.pid, signal.SIGKILL) for w in workers])
     del batches
-    thread.join(PROMPT)
-    assert not thread.is_alive()
-    for worker in workers:
-        os.kill(worker.pid, signal.SIGKILL)
 
 
 class Bulky(Samples):

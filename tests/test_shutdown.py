@@ -1,5 +1,6 @@
 """Promises 5, 6, 9 and 11: leaving a loop, orphans, forks and leaks."""
 
+import builtins
 import gc
 import glob
 import multiprocessing
@@ -10,10 +11,12 @@ import sys
 import threading
 import time
 import weakref
+from contextlib import suppress
 
 import pytest
 import torch
 from support import (
+    CUT_SHORT,
     LONG_GRACE,
     PROMPT,
     Stream,
@@ -22,9 +25,11 @@ from support import (
     blocked_with_cleanup,
     fix,
     gated,
+    gone,
     indices,
     iterable,
     job,
+    once_released,
     persistent,
     said,
     take,
@@ -35,12 +40,13 @@ from support import (
 
 from torchfix._doctor import experiments, parts
 from torchfix._doctor.parts import Samples, loader, say
+from torchfix._fixes import child
 
 KEPT = []
 
 
 @fix("shutdown")
-def test_break_does_not_wait_but_exit_does(launch):
+def test_break_waits_for_the_sample_in_hand(launch):
     experiments.leave(launch(experiments.leave_early))
 
 
@@ -66,34 +72,48 @@ def loads_batches():
     [
         "map",
         "subset",
+        "nested",
+        pytest.param("stack", marks=pytest.mark.skipif(not loads_batches(), reason="torch 2.1")),
         pytest.param("stream", marks=iterable),
         pytest.param("batched", marks=pytest.mark.skipif(not loads_batches(), reason="torch 2.1")),
+        pytest.param("subset of batched", marks=pytest.mark.skipif(not loads_batches(), reason="")),
     ],
 )
 def test_a_released_worker_finishes_the_sample_in_hand_and_no_more(kind):
-    dataset = {"stream": Stream, "batched": Batched}.get(kind, Samples)(1000, gated())
-    if kind == "subset":
-        dataset = torch.utils.data.Subset(dataset, range(1000))
+    data, everything = torch.utils.data, range(1000)
+    dataset = {"stream": Stream, "batched": Batched}.get(kind.split()[-1], Samples)(1000, gated())
+    if kind == "nested":
+        dataset = data.Subset(data.Subset(data.ConcatDataset([dataset]), everything), everything)
+    if kind == "stack":
+        dataset = data.StackDataset(data.Subset(dataset, everything), everything)
+    if kind not in ("map", "stream", "batched"):
+        dataset = data.Subset(dataset, everything)
     batches = iter(loader(dataset, batch_size=5))
     workers = workers_of(batches)
     until(lambda: said("busy") == 2)
+    once_released(batches, allow)
     del batches
-    assert said("loaded") == 0 and all(worker.is_alive() for worker in workers)
-    allow()
-    all_gone()
-    assert said("loaded") == (10 if kind == "batched" else 2)
+    assert gone(workers)
+    assert said("loaded") == (10 if "batched" in kind else 2)
     assert said("closed") == (2 if kind == "stream" else 0)
     assert [worker.exitcode for worker in workers] == [0, 0]
 
 
-@fix("shutdown")
-@job(TORCHFIX_GRACE_SECONDS="0.2")
-def test_after_the_grace_workers_are_unwound():
-    batches = iter(loader(Samples(work=blocked_with_cleanup)))
+def leave_blocked_workers():
+    batches = iter(loader(Samples(work=blocked_with_cleanup), batch_size=3))
     until(lambda: said("busy") == 2)
     del batches
-    all_gone(PROMPT)
     assert said("cleaned") == 2
+
+
+@fix("shutdown")
+def test_after_the_grace_workers_are_unwound_and_one_message_says_so(launch):
+    job = launch(leave_blocked_workers, TORCHFIX_GRACE_SECONDS="0.2")
+    job.wait_for("busy", 2)
+    job.finish(limit=PROMPT)
+    headline, first, second, advice = job.stderr.splitlines()
+    assert headline == CUT_SHORT and "TORCHFIX_GRACE_SECONDS" in advice
+    assert first.endswith("sample 0 of batch 0.") and second.endswith("sample 3 of batch 1.")
 
 
 def runs_decoder(index):
@@ -102,7 +122,7 @@ def runs_decoder(index):
 
 
 @fix("shutdown")
-@job(TORCHFIX_GRACE_SECONDS="0.2")
+@job(TORCHFIX_GRACE_SECONDS="0.2", says=CUT_SHORT)
 def test_a_stuck_worker_is_killed_with_its_children():
     batches = iter(loader(Samples(work=runs_decoder)))
     until(lambda: said("busy") == 2)
@@ -112,17 +132,94 @@ def test_a_stuck_worker_is_killed_with_its_children():
 
 @fix("shutdown")
 @job(**LONG_GRACE)
-def test_new_workers_wait_for_released_ones_interruptibly():
-    batches = iter(loader(Samples(work=gated())))
+@pytest.mark.parametrize("how", ["del", "method"])
+@pytest.mark.parametrize("error", ["KeyboardInterrupt", "SystemExit"])
+def test_a_handlers_exception_ends_the_grace_and_is_raised_at_once(how, error):
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    batches = iter(loader(Samples(work=blocked_with_cleanup)))
+    workers = workers_of(batches)
     until(lambda: said("busy") == 2)
+    signum = signal.SIGINT if error == "KeyboardInterrupt" else signal.SIGTERM
+    once_released(batches, os.kill, os.getpid(), signum)
+    with pytest.raises(getattr(builtins, error)) as caught:
+        if how == "method":
+            batches._shutdown_workers()
+        del batches
+        say("went on")
+    assert caught.value.__context__ is None
+    assert gone(workers) and (said("cleaned"), said("went")) == (2, 0)
+
+
+def endless_exit_hook(worker_id):
+    multiprocessing.util.Finalize(None, parts.blocked, [0], exitpriority=0)
+
+
+@job(**LONG_GRACE)
+def test_a_second_ctrl_c_ends_the_workers_clean_up():
+    child.TO_CLEAN_UP = 600
+    batches = iter(loader(Samples(), worker_init_fn=endless_exit_hook))
+    workers, crew = workers_of(batches), batches._torchfix
+    when(lambda: said("busy") == 2, os.kill, os.getpid(), signal.SIGINT)
+    when(lambda: crew.hurried, os.kill, os.getpid(), signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        del batches
+        time.sleep(PROMPT)
+    assert gone(workers)
+
+
+@fix("shutdown")
+@job(TORCHFIX_GRACE_SECONDS="0.1", says=CUT_SHORT)
+def test_an_endless_exit_hook_is_killed_after_break():
+    batches = iter(loader(Samples(), worker_init_fn=endless_exit_hook))
+    take(batches, 2)
     del batches
-    signal.signal(signal.SIGALRM, lambda *_: sys.exit())
-    signal.setitimer(signal.ITIMER_REAL, 0.2)
-    with pytest.raises(SystemExit):
-        iter(loader(Samples(4)))
-    assert said("worker") == 2
-    allow()
-    assert indices(loader(Samples(4))) == [0, 1, 2, 3]
+    with open("err") as err:
+        assert err.read().count("was killed in its clean-up or its exit hooks") == 2
+
+
+def slow_exit_hook(worker_id):
+    multiprocessing.util.Finalize(None, lambda: (time.sleep(1), say("flushed")), exitpriority=0)
+
+
+@job(TORCHFIX_GRACE_SECONDS="0.5", start_method="fork")
+def test_at_the_epochs_end_exit_hooks_get_one_grace_for_each_worker_as_on_stock():
+    child.TO_CLEAN_UP = 0
+    assert len(list(loader(Samples(2), worker_init_fn=slow_exit_hook, num_workers=8))) == 2
+    assert said("flushed") == 8
+
+
+@job(**LONG_GRACE)
+def test_a_slow_worker_does_not_hold_up_another_loader():
+    parts.warnings.simplefilter("ignore", DeprecationWarning)  # forking beside threads, as stock
+    held = [iter(loader(Samples(work=gated())))]
+    until(lambda: said("busy") == 2)
+    once_released(held[0], lambda: (say("other", indices(loader(Samples(3)))), allow()))
+    held.clear()
+    assert said("other") == 1
+
+
+@job(**LONG_GRACE)
+@pytest.mark.parametrize("how", ["break", "del", "exception", "end", "method", "cycle"])
+@pytest.mark.parametrize("pin", [False, True])
+def test_no_worker_or_thread_is_left_on_the_line_after_a_loop(how, pin):
+    parts.allow_pinning()
+    batches = loader(Samples(8), pin_memory=pin)
+    with suppress(ZeroDivisionError):
+        if how in ("break", "exception"):
+            for _ in batches:
+                assert how == "break" or 1 / 0
+                break
+        else:
+            held = [iter(batches)]
+            take(held[0], 2)
+            if how == "cycle":
+                held[0].itself = held[0]
+            {"end": list, "method": lambda it: it._shutdown_workers()}.get(how, id)(held[0])
+            if how in ("del", "cycle"):
+                held.clear()
+            if how == "cycle":
+                gc.collect()
+    assert (multiprocessing.active_children(), threading.active_count()) == ([], 1)
 
 
 def exit_with_stuck_workers():
@@ -165,7 +262,7 @@ def test_exit_with_a_global_iterator_whose_tasks_overflow_a_pipe():
     assert parts.index_of(next(KEPT[0])) == 0
 
 
-@job(TORCHFIX_GRACE_SECONDS="0.1")
+@job(TORCHFIX_GRACE_SECONDS="0.1", says=CUT_SHORT)
 def test_exit_while_a_daemon_thread_is_inside_next():
     threading.Thread(target=list, args=[loader(Samples(work=parts.blocked))], daemon=True).start()
     until(lambda: said("busy") == 2)
@@ -185,7 +282,7 @@ def usage():
 
 
 @fix("shutdown")
-@job
+@job(says=CUT_SHORT)
 @pytest.mark.parametrize("kind", ["plain", "long_tasks", pytest.param("pinned", marks=persistent)])
 def test_mxnet_13537_in_torch_many_loaders_leak_nothing(kind):
     def cycle(work=parts.quick):
@@ -234,8 +331,7 @@ def break_while_sharing_by_file():
     take(batches, 3)
     until(lambda: said("busy") == 2)
     assert any(map(glob.glob, patterns))
-    when(lambda: said("dropping"), allow)
-    say("dropping")
+    once_released(batches, allow)
     del batches
     all_gone()
     assert not any(map(glob.glob, patterns))
@@ -277,7 +373,7 @@ def replaces_what_unwinds_it(index):
         raise GeneratorExit from error
 
 
-@job(TORCHFIX_GRACE_SECONDS="0")
+@job(TORCHFIX_GRACE_SECONDS="0", says=CUT_SHORT)
 def test_unwinding_is_quiet_although_the_dataset_replaces_the_exception():
     batches = iter(loader(Samples(work=replaces_what_unwinds_it)))
     until(lambda: said("busy") == 2)
@@ -296,7 +392,7 @@ def blocks_in_a_callback(index):
 
 
 @pytest.mark.skipif(not hasattr(sys, "unraisablehook"), reason="needs Python 3.8")
-@job(TORCHFIX_GRACE_SECONDS="0")
+@job(TORCHFIX_GRACE_SECONDS="0", says=CUT_SHORT)
 def test_unwinding_that_lands_in_a_callback_is_tried_again():
     batches = iter(loader(Samples(work=blocks_in_a_callback), num_workers=1))
     until(lambda: said("busy"))

@@ -14,7 +14,7 @@ from ._imports import Watcher
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import ModuleType
-    from typing import Any, Callable, Dict, Optional, Tuple, Type
+    from typing import Any, Callable, Dict, List, Optional, Tuple, Type
 
     from ._adapters.layout import Layout
 
@@ -23,6 +23,8 @@ FRAMEWORKS = {
     "torchdata.stateful_dataloader.stateful_dataloader": "torchdata",
     "mxnet.gluon.data.dataloader": "mxnet",
 }
+_DYNAMO = "torch._dynamo"
+_ABSENT = object()
 
 
 class Target:
@@ -45,7 +47,7 @@ class Target:
 
 enabled = False
 targets: "Dict[str, Target]" = {}
-_patches: "Dict[Tuple[Any, str], Tuple[Any, Any]]" = {}  # (owner, name): (original, ours)
+_patches: "List[Tuple[Any, str, Any, Any]]" = []  # owner, name, original and ours, oldest first
 _lock = RLock()
 
 
@@ -60,7 +62,7 @@ def enable() -> None:
         enabled = True
         if _watcher not in sys.meta_path:
             sys.meta_path.insert(0, _watcher)
-    for name in FRAMEWORKS:
+    for name in (*FRAMEWORKS, _DYNAMO):
         if name in sys.modules:
             __import__(name)  # only waits, in case another thread is halfway through it
             _imported(sys.modules[name])
@@ -72,12 +74,15 @@ def disable() -> None:
         enabled = False
         if _watcher in sys.meta_path:
             sys.meta_path.remove(_watcher)
-        for (owner, name), (original, ours) in _patches.items():
+        while _patches:
+            owner, name, original, ours = _patches.pop()
             # If someone has patched over us, ours stays under theirs and passes calls through.
             if vars(owner).get(name) is ours:
-                setattr(owner, name, original)
-        _patches.clear()
+                delattr(owner, name) if original is _ABSENT else setattr(owner, name, original)
+        loaded = next(filter(None, (target.fixes for target in targets.values())), None)
         targets.clear()
+        if loaded:
+            loaded.methods.keep_for_running()
 
 
 def release() -> None:
@@ -92,23 +97,44 @@ def load(target: Target) -> None:
         if target.fixes or target.problem or target.layout is None:
             return
         try:
-            import wrapt
-
             from ._fixes import iterators, seams
 
-            for owner, name, factory in seams.patches(target.layout, target.module):
-                if (owner, name) not in _patches:
-                    original = vars(owner)[name]
-                    _patches[owner, name] = original, wrapt.wrap_object(owner, name, factory)
+            for owner, name, ours in list(seams.patches(target.layout, target.module)):
+                if not any(patch[:2] == (owner, name) and name != "__del__" for patch in _patches):
+                    _replace(owner, name, ours)
         except (ImportError, AttributeError, KeyError) as error:
             target.give_up(f"patching failed with {error!r}")
         else:
             target.fixes = iterators
+            _hide_from_dynamo()
+
+
+def obstacle() -> "Optional[str]":
+    """Why new loaders stay stock although their framework is patched."""
+    # Our waits would block the hub, and our threads, as greenlets, would run on in forked workers.
+    for name, record in (("gevent.monkey", "saved"), ("eventlet.patcher", "already_patched")):
+        if getattr(sys.modules.get(name), record, None):
+            return f"{name.partition('.')[0]} has monkey-patched the standard library"
+    return None
+
+
+def _replace(owner: "Any", name: str, ours: "Any") -> None:
+    _patches.append((owner, name, vars(owner).get(name, _ABSENT), ours))
+    setattr(owner, name, ours)
+
+
+def _hide_from_dynamo() -> None:
+    if _DYNAMO in sys.modules:
+        from ._adapters import dynamo
+
+        dynamo.skip_our_code()
 
 
 def _imported(module: "ModuleType") -> None:
     from . import _adapters
 
+    if module.__name__ == _DYNAMO:
+        return _hide_from_dynamo()
     with _lock:
         known = targets.get(FRAMEWORKS[module.__name__])
         if not enabled or (known and known.module is module):
@@ -120,9 +146,7 @@ def _imported(module: "ModuleType") -> None:
             owner = getattr(module, target.layout.gate)
             for name, make in (("__init__", _gate), ("__del__", _careful_finalizer)):
                 if name in vars(owner):
-                    original = vars(owner)[name]
-                    _patches[owner, name] = original, make(target, target.layout, original)
-                    setattr(owner, name, _patches[owner, name][1])
+                    _replace(owner, name, make(target, target.layout, vars(owner)[name]))
         except _adapters.UnknownLayout as error:
             target.give_up(str(error))
         except Exception as error:  # it would otherwise come out of the program's `import torch`
@@ -134,16 +158,16 @@ def _gate(target: Target, layout: "Type[Layout]", original: "Any") -> "Callable[
 
     from ._base import shield
 
-    def is_open() -> bool:
-        return targets.get(target.name) is target and not target.problem
-
     @wraps(original)
     def __init__(self: "Any", *args: "Any", **kwargs: "Any") -> None:
         init = original.__get__(self)
-        if not is_open() or not layout.uses_workers(args, kwargs):
+        is_open = targets.get(target.name) is target and not target.problem
+        if not is_open or not layout.uses_workers(args, kwargs) or obstacle():
             return init(*args, **kwargs)
         if not target.fixes:
-            shield.run(None, load, target)  # an import can swallow a Ctrl-C
+            # Code cannot be hidden from Dynamo before it is imported, so turn that off meanwhile.
+            untraced = getattr(sys.modules.get(_DYNAMO), "disable", lambda function: function)
+            shield.run(None, untraced(load), target)  # an import can swallow a Ctrl-C
         if not target.fixes:
             return init(*args, **kwargs)
         try:
@@ -152,7 +176,6 @@ def _gate(target: Target, layout: "Type[Layout]", original: "Any") -> "Callable[
             target.fixes.abandon(self, error)
             raise error
 
-    vars(__init__)["_torchfix_is_open"] = is_open
     return __init__
 
 
@@ -165,7 +188,8 @@ def _careful_finalizer(target: Target, layout: "Type[Layout]", original: "Any") 
         if hasattr(self, layout.shutdown_flag):
             original.__get__(self)()
 
+    vars(__del__)["_torchfix_wrapper"] = __del__.__code__  # type: ignore[attr-defined]
     return __del__
 
 
-_watcher: "Any" = Watcher(FRAMEWORKS, _imported)
+_watcher: "Any" = Watcher({*FRAMEWORKS, _DYNAMO}, _imported)

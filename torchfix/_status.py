@@ -47,6 +47,8 @@ def _why_all_off(current: settings.Settings, frameworks: Dict[str, Any]) -> Opti
         return "TORCHFIX_DISABLE turns all fixes off"
     if not _patching.enabled:
         return "torchfix.disable() was called"
+    if _patching.obstacle():
+        return _patching.obstacle()
     if any(framework["on"] for framework in frameworks.values()):
         return None
     problems = [target.problem for target in _patching.targets.values()]

@@ -1,6 +1,7 @@
 """One adapter for each iterator layout: the only code that knows a framework's private names."""
 
 from .._base.matrix import LAYOUTS
+from .layout import release_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,10 +17,10 @@ class UnknownLayout(Exception):
 def choose(framework: str, version: str, module: "Any") -> "Type[Layout]":
     """The layout that this version should have, or else any other that the module fits."""
     adapters = __import__(framework, globals(), fromlist=["ADAPTERS"], level=1).ADAPTERS
-    release = _release(version)
+    release = release_of(version)
 
     def distance(adapter: "Type[Layout]") -> "Tuple[bool, bool]":
-        first, last = map(_release, LAYOUTS[adapter.name])
+        first, last = map(release_of, LAYOUTS[adapter.name])
         return release < first, release > last
 
     candidates = sorted(reversed(adapters), key=distance)  # noqa: C414 - ties go to the newer
@@ -31,7 +32,3 @@ def choose(framework: str, version: str, module: "Any") -> "Type[Layout]":
         f"its internals match no layout that torchfix knows "
         f"(against {expected.name}, {expected.mismatch(module)})"
     )
-
-
-def _release(version: str) -> "Tuple[int, ...]":
-    return tuple(int(part) for part in version.split(".")[:2] if part.isdigit())

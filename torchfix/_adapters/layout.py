@@ -12,6 +12,10 @@ def locate(module: "Any", dotted: str) -> "Tuple[Any, str]":
     return module, name
 
 
+def release_of(version: str) -> "Tuple[int, ...]":
+    return tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
+
+
 def code_of(function: "Any") -> "Any":
     while hasattr(function, "__wrapped__"):  # a profiler's or a tracer's patch
         function = function.__wrapped__
@@ -35,15 +39,15 @@ class Layout:
     queue_classes: "Sequence[str]" = ()  # that the module makes without a context
     signal_global: "Optional[str]" = None  # `signal`, where the constructor must not use it
     pin_loop: "Optional[str]" = None  # its first two arguments are its input and its output
-    sigchld_calls: "Sequence[str]" = ()  # the first comes right after the last worker has started
+    register_pids: "Optional[str]" = None  # with the SIGCHLD handler, once all workers have started
     shared_index_queue = False
-    index_queues_first = False
 
     # The iterator's methods and attributes.
     shutdown = "_shutdown_workers"
     reset: "Optional[str]" = None
     data_queue = shutdown_flag = pin_thread = ""
     pids_flag: "Optional[str]" = None
+    pin_flag: "Optional[str]" = None  # says whether a pin thread will run, if not always
 
     # The worker.
     worker_loop = ""
@@ -55,9 +59,9 @@ class Layout:
     def mismatch(cls, module: "Any") -> "Optional[str]":
         """Why the module does not have this layout, or None if it does."""
         methods = () if cls.pooled else ("__next__", cls.shutdown, "__del__")
-        seams = (cls.context_global, cls.signal_global, cls.pin_loop, cls.worker_loop)
+        seams = (cls.context_global, cls.signal_global, cls.pin_loop, cls.register_pids)
         names = (cls.gate, *(f"{cls.gate}.{name}" for name in methods), *seams)
-        for dotted in filter(None, (*names, *cls.queue_classes, *cls.sigchld_calls)):
+        for dotted in filter(None, (*names, cls.worker_loop, *cls.queue_classes)):
             try:
                 getattr(*locate(module, dotted))
             except AttributeError:
@@ -91,9 +95,21 @@ class Layout:
         return getattr(cls.loader(args, kwargs), "num_workers", 0)
 
     @classmethod
-    def pins(cls, args: "Sequence[Any]", kwargs: "Dict[str, Any]") -> bool:
-        """Whether a pin thread may run."""
-        return bool(getattr(cls.loader(args, kwargs), "pin_memory", False))
+    def pins(cls, iterator: "Any") -> bool:
+        """Whether a pin thread will run. The constructor has got as far as its first worker."""
+        return cls.pin_flag is None or bool(getattr(iterator, cls.pin_flag, False))
+
+    @classmethod
+    def roles(cls) -> "Dict[str, int]":
+        """Where in a worker's arguments its tasks, its results and the done event are."""
+        names = {"index_queue": "tasks", "key_queue": "tasks", "data_queue": "results"}
+        names["done_event"] = "done"
+        return {names[name]: at for at, name in enumerate(cls.worker_arguments) if name in names}
+
+    @classmethod
+    def grace_after_epoch(cls, grace: float, workers: int) -> float:
+        """How long workers have to exit once they have delivered everything."""
+        return grace
 
     @classmethod
     def restart_arguments(cls, loader: "Any") -> "Tuple[Any, ...]":
@@ -101,14 +117,18 @@ class Layout:
         return (loader,)
 
     @classmethod
-    def overrides(cls, base: "Any", keeps_batch: "Callable[[Any], bool]") -> "Dict[str, Any]":
-        """Further methods for an iterator of ours."""
+    def overrides(cls, keeps_batch: "Callable[[Any], bool]") -> "Dict[str, Any]":
+        """Further methods for the iterator. Each is made from what binds the original."""
         return {}
 
     @classmethod
     def read_from(cls, iterator: "Any", pinned: "Any") -> None:
         """Have the iterator wait on our queue for what the pin thread puts out."""
         setattr(iterator, cls.data_queue, pinned)
+
+    @classmethod
+    def skip_exit_hook(cls, iterator: "Any") -> None:
+        """Before the constructor, if the framework's exit hook would only repeat ours."""
 
     @classmethod
     def after_init(cls, iterator: "Any") -> None:
@@ -120,7 +140,7 @@ class Layout:
 
     @classmethod
     def unregister(cls, key: int) -> None:
-        """Undo the first of `sigchld_calls`, unless that is already done."""
+        """Undo `register_pids`, unless that is already done."""
 
     @classmethod
     def is_timeout(cls, error: BaseException) -> bool:
@@ -141,6 +161,20 @@ class Layout:
         return False
 
     @classmethod
+    def is_task(cls, message: "Any") -> bool:
+        """False for the framework's other messages, and for any that a subclass has made up."""
+        return type(message) is tuple and len(message) == 2 and type(message[0]) is int
+
+    @classmethod
+    def is_resume(cls, message: "Any") -> bool:
+        """Whether this asks a persistent worker for a new epoch, or acknowledges that."""
+        return type(message).__name__ == "_ResumeIteration"
+
+    @classmethod
+    def is_dataset(cls, thing: "Any") -> bool:
+        return any(base.__name__ == "Dataset" for base in type(thing).__mro__)
+
+    @classmethod
     def indices(cls, task: "Any") -> "Any":
         return task
 
@@ -149,9 +183,10 @@ class Layout:
         return indices
 
     @classmethod
-    def sample_probe(cls, args: "Sequence[Any]") -> "Callable[[], bool]":
+    def sample_probe(cls, args: "Sequence[Any]") -> "Callable[[], Tuple[bool, Sequence[Any]]]":
         """From the worker loop's arguments, a function to call after `worker_init_fn`.
 
-        It says whether the framework's own code, and no other, loops over a batch's indices.
+        It says where the framework's own code loops over a batch's samples: whether the worker's
+        loop does, and otherwise which bound methods of datasets that wrap datasets.
         """
-        return lambda: True
+        return lambda: (True, ())

@@ -15,7 +15,7 @@ class Gluon13(Layout):
     context_global = "multiprocessing"
     queue_classes = ("Queue", "SimpleQueue")
     pin_loop = "fetcher_loop"
-    shared_index_queue = index_queues_first = True
+    shared_index_queue = True
     shutdown = "shutdown"
     data_queue, shutdown_flag, pin_thread = "_data_buffer", "_shutdown", "_fetcher"
     worker_loop = "worker_loop"
@@ -25,10 +25,6 @@ class Gluon13(Layout):
     @classmethod
     def worker_count(cls, args: "Sequence[Any]", kwargs: "Dict[str, Any]") -> int:
         return int(args[0] if args else kwargs["num_workers"])
-
-    @classmethod
-    def pins(cls, args: "Sequence[Any]", kwargs: "Dict[str, Any]") -> bool:
-        return True
 
     @classmethod
     def read_from(cls, iterator: "Any", pinned: "Any") -> None:
@@ -52,7 +48,7 @@ class Gluon14(Layout):
 
     name = "mxnet-1.4"
     gate = "DataLoader"
-    pooled = True
+    pooled = shared_index_queue = True
     shutdown_flag = "_worker_pool"
     context_global = "multiprocessing"
     worker_loop = "_worker_fn"

@@ -4,11 +4,11 @@ import atexit
 import sys
 from contextlib import suppress
 
-from .layout import Layout
+from .layout import Layout, release_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, Dict, Optional, Sequence, Tuple
+    from typing import Any, Callable, List, Optional, Sequence, Tuple
 
 
 class Torch04(Layout):
@@ -19,18 +19,23 @@ class Torch04(Layout):
     context_global: "Optional[str]" = "multiprocessing"
     default_context = "torch.multiprocessing"
     pin_loop = "_worker_manager_loop"
-    sigchld_calls: "Sequence[str]" = ("_update_worker_pids", "_set_SIGCHLD_handler")
-    index_queues_first = True
+    register_pids = "_update_worker_pids"
     data_queue, shutdown_flag, pids_flag = "data_queue", "shutdown", "worker_pids_set"
-    pin_thread = "worker_manager_thread"
+    pin_thread, pin_flag = "worker_manager_thread", "pin_memory"
     worker_loop = "_worker_loop"
     worker_arguments: "Sequence[str]" = ("dataset", "index_queue", "data_queue", "collate_fn")
     native_handlers = ("torch.utils.data.dataloader", "_set_worker_signal_handlers")
 
     @classmethod
-    def pins(cls, args: "Sequence[Any]", kwargs: "Dict[str, Any]") -> bool:
-        for_timeout = cls is Torch04 and cls.loader(args, kwargs).timeout > 0
-        return for_timeout or super().pins(args, kwargs)
+    def pins(cls, iterator: "Any") -> bool:
+        return (cls is Torch04 and iterator.timeout > 0) or super().pins(iterator)
+
+    @classmethod
+    def grace_after_epoch(cls, grace: float, workers: int) -> float:
+        # Exit hooks that finish on stock must finish here. It waits for each worker in turn, and
+        # before 1.6 without a limit.
+        waits_for_ever = release_of(sys.modules["torch"].__version__) < (1, 6)
+        return float("inf") if waits_for_ever else grace * workers
 
     @classmethod
     def unregister(cls, key: int) -> None:
@@ -56,7 +61,6 @@ class Torch04(Layout):
 class Torch10(Torch04):
     name = "torch-1.0"
     pin_loop = "_pin_memory_loop"
-    index_queues_first = False
     pin_thread = "pin_memory_thread"
     worker_arguments: "Sequence[str]" = ("dataset", "index_queue", "data_queue", "done_event")
 
@@ -64,10 +68,7 @@ class Torch10(Torch04):
 class Torch11(Torch10):
     name = "torch-1.1"
     pin_loop = "_utils.pin_memory._pin_memory_loop"
-    sigchld_calls = (
-        "_utils.signal_handling._set_worker_pids",
-        "_utils.signal_handling._set_SIGCHLD_handler",
-    )
+    register_pids = "_utils.signal_handling._set_worker_pids"
     worker_loop = "_utils.worker._worker_loop"
     native_handlers = ("torch.utils.data._utils.signal_handling", "_set_worker_signal_handlers")
 
@@ -82,24 +83,40 @@ class Torch12(Torch11):
     )
 
     @classmethod
-    def sample_probe(cls, args: "Sequence[Any]") -> "Callable[[], bool]":
+    def sample_probe(cls, args: "Sequence[Any]") -> "Callable[[], Tuple[bool, Sequence[Any]]]":
         iterable, dataset, auto_collation = args[0], args[1], args[5]
         if type(dataset) is list and len(dataset) == 1:  # from 2.14, so that the loop can pop it
             dataset = dataset[0]
-        return lambda: bool(auto_collation and (iterable or _loads_by_sample(dataset)))
+
+        def probe() -> "Tuple[bool, Sequence[Any]]":
+            module = sys.modules["torch.utils.data._utils.fetch"]
+            fetch = (
+                module._IterableDatasetFetcher if iterable else module._MapDatasetFetcher
+            ).fetch
+            # A program that has replaced `fetch` may hand the indices to a call of its own.
+            if not auto_collation or getattr(fetch, "__globals__", None) is not vars(module):
+                return False, ()
+            try:
+                if iterable or "__getitems__" not in fetch.__code__.co_names:  # before 1.13
+                    return True, ()
+                return not getattr(dataset, "__getitems__", None), _loops_in(dataset)
+            except Exception:  # from a dataset's `__getattr__`; torch reports that with the batch
+                return False, ()
+
+        return probe
 
 
 class Torch13(Torch12):
     name = "torch-1.3"
     reset = "_reset"  # from 1.7
     data_queue, shutdown_flag, pids_flag = "_data_queue", "_shutdown", "_worker_pids_set"
-    pin_thread = "_pin_memory_thread"
+    pin_thread, pin_flag = "_pin_memory_thread", "_pin_memory"
 
     @classmethod
-    def overrides(cls, base: "Any", keeps_batch: "Callable[[Any], bool]") -> "Dict[str, Any]":
+    def skip_exit_hook(cls, iterator: "Any") -> None:
         # From 2.13. It files the iterator in a WeakSet, whose callback could swallow a Ctrl-C.
-        name = "_register_persistent_workers_atexit"
-        return {name: lambda self: None} if hasattr(base, name) else {}
+        if hasattr(type(iterator), "_register_persistent_workers_atexit"):
+            iterator._register_persistent_workers_atexit = int
 
     @classmethod
     def after_init(cls, iterator: "Any") -> None:
@@ -117,16 +134,15 @@ class Torch13(Torch12):
             atexit.register(clear)
 
 
-def _loads_by_sample(dataset: "Any") -> bool:
-    batched = getattr(dataset, "__getitems__", None)
-    if not batched:
-        return True
-    if getattr(batched, "__module__", "") != "torch.utils.data.dataset":
-        return False
-    # Subset and StackDataset loop over samples themselves, unless what they wrap loads batches.
-    parts = getattr(dataset, "datasets", None) or [getattr(dataset, "dataset", None)]
+def _loops_in(dataset: "Any") -> "List[Any]":
+    """Subset and StackDataset pass a batch on to what they wrap. The innermost loop over it."""
+    method: "Any" = getattr(dataset, "__getitems__", None)
+    if getattr(method, "__globals__", {}).get("__name__") != "torch.utils.data.dataset":
+        return []
+    parts = vars(method.__self__).get("datasets") or [method.__self__.dataset]
     parts = parts.values() if isinstance(parts, dict) else parts
-    return not any(getattr(part, "__getitems__", None) for part in parts)
+    batched = [part for part in parts if getattr(part, "__getitems__", None)]
+    return [loop for part in batched for loop in _loops_in(part)] if batched else [method]
 
 
 ADAPTERS: "Tuple[Any, ...]" = (Torch04, Torch10, Torch11, Torch12, Torch13)

@@ -17,23 +17,29 @@ class Stateful(Torch13):
         return loader, None
 
     @classmethod
-    def overrides(cls, base: "Any", keeps_batch: "Callable[[Any], bool]") -> "Dict[str, Any]":
+    def overrides(cls, keeps_batch: "Callable[[Any], bool]") -> "Dict[str, Any]":
         """A checkpoint must not count a batch that an interrupt kept the program from getting."""
 
-        def _next_data(self: "Any") -> "Any":
-            self._torchfix_before = self._snapshot, self._num_yielded, self._finished
-            return base._next_data(self)
+        def remembering(bind: "Any") -> "Any":
+            def _next_data(self: "Any") -> "Any":
+                self._torchfix_before = self._snapshot, self._num_yielded, self._finished
+                return bind(self)()
 
-        def state_dict(self: "Any") -> "Any":
-            now = self._snapshot, self._num_yielded, self._finished
-            try:
-                if keeps_batch(self):
-                    self._snapshot, self._num_yielded, self._finished = self._torchfix_before
-                return base.state_dict(self)
-            finally:
-                self._snapshot, self._num_yielded, self._finished = now
+            return _next_data
 
-        return {"_next_data": _next_data, "state_dict": state_dict}
+        def rolling_back(bind: "Any") -> "Any":
+            def state_dict(self: "Any") -> "Any":
+                now = self._snapshot, self._num_yielded, self._finished
+                try:
+                    if keeps_batch(self):
+                        self._snapshot, self._num_yielded, self._finished = self._torchfix_before
+                    return bind(self)()
+                finally:
+                    self._snapshot, self._num_yielded, self._finished = now
+
+            return state_dict
+
+        return {"_next_data": remembering, "state_dict": rolling_back}
 
     @classmethod
     def indices(cls, task: "Any") -> "Any":

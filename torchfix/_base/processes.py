@@ -87,6 +87,25 @@ def oom_kills() -> Optional[int]:
     return None
 
 
+def occupy_standard_descriptors() -> List[int]:
+    """Hold those of 0, 1 and 2 that are closed, or a library's warning would go into our pipes."""
+    held: List[int] = []
+    while True:
+        descriptor = os.open(os.devnull, os.O_RDONLY)  # so that a write still fails
+        if descriptor > 2:
+            os.close(descriptor)
+            return held
+        os.set_inheritable(descriptor, True)
+        held.append(descriptor)
+
+
+def vacate(descriptors: Sequence[int]) -> None:
+    for descriptor in descriptors:
+        with suppress(OSError):  # the program may have put a file of its own there
+            if os.path.samestat(os.fstat(descriptor), os.stat(os.devnull)):
+                os.close(descriptor)
+
+
 def poller(*sources: Any) -> Callable[[Optional[float]], Sequence[Any]]:
     """A function that waits some seconds for a source to be readable, and is truthy if one is."""
     if not hasattr(select, "poll"):

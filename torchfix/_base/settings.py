@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from typing import FrozenSet, Optional
 
 FIXES = ("interrupts", "shutdown", "pin_loop", "worker", "dead_worker", "stall_report")
+DEFAULT_GRACE = 5.0
 _YES = ("1", "true", "yes", "on", "y", "t")
 _NO = ("0", "false", "no", "off", "n", "f", "none")
 _WARNED = "_TORCHFIX_WARNED"
@@ -16,7 +17,7 @@ _WARNED = "_TORCHFIX_WARNED"
 class Settings:
     def __init__(self) -> None:
         self.fixes = frozenset(FIXES) - _disabled()
-        self.grace = _seconds("TORCHFIX_GRACE_SECONDS", 5.0)
+        self.grace = _seconds("TORCHFIX_GRACE_SECONDS", DEFAULT_GRACE)
         self.stall = _seconds("TORCHFIX_STALL_SECONDS", 300.0)
         self.start_method = _start_method()
 

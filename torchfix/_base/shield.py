@@ -2,8 +2,9 @@
 
 A handler can raise between any two bytecodes. Inside `run`, a relay stands in for each handler and
 only notes the signal. The handler runs at the next safe point (`wait`), when `run` ends, or after
-`PATIENCE`, whichever comes first. Relays never outlast `run`: frameworks save and restore
-handlers, and asyncio and trio look for Python's default one.
+`PATIENCE`, whichever comes first. It runs at once where a sampler may be waiting to catch its
+exception. Relays never outlast `run`: frameworks save and restore handlers, and asyncio and trio
+look for Python's default one.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` adds 10 µs of enum lookups a call
@@ -13,17 +14,18 @@ import signal
 import sys
 import threading
 import time
-import traceback
+from functools import partial
 from operator import itemgetter
 from typing import Any, Callable, Dict, List, Optional, Tuple, TypeVar
 
-from . import signals
+from . import frames, signals
 
 T = TypeVar("T")
 PATIENCE = 0.25
 _WATCHED = (signals.GROUP + signals.existing("SIGALRM", "SIGBREAK"))[::-1]  # SIGINT comes last
 _SIGINT = int(signal.SIGINT)
 _sigaction = signals.libc and signals.libc.sigaction
+_raise = signals.libc and signals.libc["raise"]
 # The words of a `struct sigaction` that hold its handler, mask and flags, on any platform.
 _essence = itemgetter(0, 1, 17, 33)
 _plain: Any = None  # those words as `signal.signal` leaves them
@@ -37,17 +39,20 @@ _pending: Dict[int, Callable[..., Any]] = {}
 _timer: Optional["_Timer"] = None
 _safe = False
 _former: Dict[int, Tuple[Any, float]] = {}  # each signal's earlier handler, and when it went
-tears = 0  # how many handlers have raised outside a safe point, after `PATIENCE`
+_owed: List[BaseException] = []  # what `raise_soon` has yet to raise
+_torn_by = 0  # the id of the exception that a handler has last raised outside a safe point
 
 
 def run(owner: object, function: Callable[..., T], *args: Any) -> T:
     """Call `function`, shielded. `owner` stands for the state that it keeps whole."""
+    global _torn_by
     if _thread.get_ident() != threading.main_thread().ident:
         return function(*args)
     depth = len(_owners)
     try:
         _owners.append(owner)
         if not depth:
+            _torn_by = 0
             _swap()
         return function(*args)
     finally:
@@ -79,6 +84,11 @@ def hand_over(owner: object, heir: object) -> None:
         _owners[-1] = heir
 
 
+def has_torn(error: BaseException) -> bool:
+    """Whether a handler has raised this inside the current `run`, outside a safe point."""
+    return bool(_owners) and id(error) == _torn_by
+
+
 def on_main_thread() -> bool:
     return _thread.get_ident() == threading.main_thread().ident
 
@@ -86,6 +96,11 @@ def on_main_thread() -> bool:
 def is_handled(signum: int) -> bool:
     """Whether the program handles or ignores this signal. Any thread may ask."""
     return _recent_handler(signum) is not None or not signals.has_default_action(signum)
+
+
+def has_handler(signum: int) -> bool:
+    """For a signal that `is_handled`: whether the program does more than ignore it."""
+    return _recent_handler(signum) is not None or not signals.is_ignored(signum)
 
 
 def ctrl_c_raises() -> bool:
@@ -119,6 +134,7 @@ def forget() -> None:
     """For a child that was forked inside `run`."""
     global _safe, _timer
     _pending.clear()
+    _owed.clear()
     _safe, _timer = False, None
     _restore()
     _owners.clear()
@@ -147,7 +163,8 @@ class _Relay:
             return
         if not (_timer and _timer.has_sent(signum)) and callable(self.handler):
             _pending[signum] = self.handler
-        if _safe or (_timer is not None and _timer.due <= time.monotonic()):
+        overdue = _timer is not None and _timer.due <= time.monotonic()
+        if _safe or overdue or frames.program_may_catch(frame, signum, below=run.__code__):
             _interrupt(frame)
         elif _timer is None:
             _timer = _Timer()
@@ -261,7 +278,7 @@ def _leave(depth: int) -> None:
 
 def _interrupt(frame: Any) -> None:
     """Run the handlers from inside `run`, and show them the program's own signal set-up."""
-    global _safe, tears
+    global _safe, _torn_by
     safe, _safe, owners = _safe, False, _owners[:]
     try:
         try:
@@ -270,8 +287,8 @@ def _interrupt(frame: Any) -> None:
             _owners[:] = owners
             _restore()
             _swap()
-    except BaseException:
-        tears += not safe
+    except BaseException as error:
+        _torn_by = 0 if safe else id(error)
         raise
     _safe = safe
     if safe and _pending:
@@ -294,26 +311,41 @@ def _deliver(frame: Any) -> None:
             _deliver(frame)
 
 
-def raise_soon(error: BaseException, outside: Any) -> None:
-    """Raise what a finalizer has caught from a handler, once its code `outside` has returned."""
+def raise_soon(error: BaseException) -> None:
+    """Raise what a finalizer has caught from a handler, once no finalizer is running."""
 
     def deliver(signum: int, frame: Any) -> None:
-        if any(each.f_code is outside for each, _ in traceback.walk_stack(frame)):
+        if frames.in_finalizer(frame):
             return _start_thread(send, _thread.get_ident(), signum)
         _signal.signal(signum, _signal.SIG_DFL)
+        _owed.clear()
         raise error.with_traceback(None)
 
     def send(main: int, signum: int) -> None:
         time.sleep(0.001)
         send_to_thread(main, signum)
 
+    error.__context__ = None  # the finalizer's own GeneratorExit
+    if _owed:
+        return  # two interrupts in quick succession merge, as signals do
     if signals.NUDGE and signals.has_default_action(signals.NUDGE):
         _signal.signal(signals.NUDGE, _Relay(signals.NUDGE, deliver))
+        _owed.append(error)
         _start_thread(send, _thread.get_ident(), signals.NUDGE)
     elif isinstance(error, KeyboardInterrupt):
         _start_thread(send, _thread.get_ident(), _SIGINT)
     else:
         raise error
+
+
+def reminder() -> object:
+    """For a finalizer to return. Freeing it signals this thread, with no bytecode run meanwhile.
+
+    So what `raise_soon` owes is raised at the program's next line, not a millisecond later.
+    """
+    if not (_owed and signals.libc and on_main_thread()):
+        return None
+    return type("Reminder", (), {"__del__": staticmethod(partial(_raise, signals.NUDGE))})()
 
 
 if hasattr(os, "register_at_fork"):

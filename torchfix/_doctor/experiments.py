@@ -68,8 +68,9 @@ def writes_cache(index: int) -> None:
 
 
 def leave_early() -> None:
-    batches = iter(loader(Samples(work=writes_cache)))
+    batches = iter(loader(Samples(work=writes_cache), batch_size=4))
     parts.wait_for()
+    say("leaving")
     del batches
     say("left")
 
@@ -77,10 +78,14 @@ def leave_early() -> None:
 def leave(job: Job) -> None:
     job.wait_for("busy", 2)
     job.allow()
-    job.until(lambda: job.said("left"), "return from `break`", PROMPT / 2)
+    job.wait_for("leaving")
+    time.sleep(0.5)  # long enough for a `break` that does not wait to return
+    require(not job.said("left"), "the loop was left before its workers had gone")
     job.allow("finish")
+    job.wait_for("left", limit=PROMPT)
+    require(len(job.said("written")) >= 2, "the samples in hand were cut short")
+    require(len(job.said("written")) == 2, "it waited for the rest of each batch")
     job.finish()
-    require(len(job.said("written")) == 2, "the samples in hand were cut short")
 
 
 def orphans(job: Job) -> None:
@@ -120,7 +125,7 @@ EXPERIMENTS = (
     ("Ctrl-C ends workers stuck in native code", wait_on_native_code, ctrl_c),
     ("A caught Ctrl-C loses no batch", catch_and_go_on, resume),
     ("SIGTERM leaves time for a checkpoint", checkpoint_on_sigterm, sigterm),
-    ("`break` does not wait", leave_early, leave),
+    ("`break` waits for one sample, not the batch", leave_early, leave),
     ("Workers die with a killed parent", wait_on_native_code, orphans),
     ("A dead worker is one clear error", lose_a_worker, dead_worker),
 )

@@ -9,13 +9,14 @@ from typing import Any, Callable, Optional
 
 from .._base import shield
 from . import stall
-from .crew import Crew, Ended
+from .crew import Crew, Ended, Preempted
 
 _OURS = ("torchfix._base.", "torchfix._fixes.", "torchfix._adapters.", "torchfix._patching")
 _LIBRARIES = (*_OURS, "torch.utils.data.", "torch._utils", "torchdata.", "mxnet.gluon.data.")
 _TORN = (
-    "This DataLoader iterator cannot go on: {} had to be raised in the middle of its bookkeeping, "
-    "as its sampler or a worker's start would not return. Call iter() on the loader again."
+    "This DataLoader iterator cannot go on: KeyboardInterrupt had to be raised in the middle of "
+    "its bookkeeping, as its sampler or a worker's start would not return. Call iter() on the "
+    "loader again."
 )
 
 
@@ -23,18 +24,23 @@ def attend(crew: Crew, function: Callable[..., Any], *args: Any) -> Any:
     """Call into the framework, with the keeper watching."""
     if crew.error or crew.pid != os.getpid():
         raise crew.failure()
-    outer, tears = crew.call, shield.tears
-    crew.call, crew.waited = (get_ident(), time.monotonic()), 0.0
+    outer = crew.call
+    crew.call, crew.waited, crew.waited_since_sigterm = (get_ident(), time.monotonic()), 0.0, 0.0
     try:
         return function(*args)
+    except Preempted as error:
+        tidy(error)
+        failure: Optional[BaseException] = stall.on_sigterm(crew)
+        crew.interrupted = True  # so that leaving the loop does not wait for the stuck worker
     except BaseException as error:
         crew.call = outer
         if isinstance(error, KeyboardInterrupt):
             note_interrupt(crew)
             stall.on_ctrl_c(crew)
-        if shield.tears != tears and shield.on_main_thread():
-            crew.release(_TORN.format(type(error).__name__))
-            raise
+            # Going on would silently lose a batch. After any other exception stock does just that.
+            if shield.has_torn(error):
+                crew.release(_TORN)
+                raise
         # torch's own checks can trip over a crew that has just ended. The cause is the news.
         tripped = crew.error and isinstance(error, (AssertionError, RuntimeError, ValueError))
         if not tripped and not isinstance(error, Ended):
@@ -42,9 +48,13 @@ def attend(crew: Crew, function: Callable[..., Any], *args: Any) -> Any:
                 stall.on_timeout(crew, error)
             raise
         tidy(error)
+        failure = None
     finally:
         crew.call = outer
-    raise crew.failure()
+    try:
+        raise failure or crew.failure()
+    finally:
+        del failure  # or it would hold its own traceback, through this frame
 
 
 def note_interrupt(crew: Crew) -> None:

@@ -1,18 +1,19 @@
 """The main process's handle on one worker."""
 
 import os
-import socket
+import shutil
 import threading
 import time
 from contextlib import suppress
 from multiprocessing import Pipe, connection
 from typing import Any, Callable, Dict, Optional
 
-from .._base import board, processes, signals
-from . import worker_signals
+from .._base import board, processes, signals, wakeup
+from . import worker_helper
 
 TO_ANSWER = 0.25  # a worker that has not begun to unwind by then is stuck in native code
-TO_CLEAN_UP = 2.0  # for `finally` blocks that have begun
+TO_ANSWER_IF_BUSY = 1.0  # unless it is computing or reading a disk, and so may yet return
+TO_CLEAN_UP = 2.0  # for `finally` blocks that have begun, and again for exit hooks
 
 
 class Child:
@@ -25,12 +26,11 @@ class Child:
         self.gone = False
         self.exit_code: Optional[int] = None
         self.ordered_at: Optional[float] = None
-        self.killed = False
-        self.ctrl_c_count = 0
+        self.killed_at: Optional[float] = None
+        self._unwound_at: Optional[float] = None
+        self.sigint_count = 0
         self.verdicts: Dict[int, bool] = {}  # signal: whether the program handled it when it came
-        self.channel, self.far_channel = socket.socketpair()
-        self.channel.setblocking(False)
-        self.far_channel.setblocking(False)
+        self.channel, self.far_channel = wakeup.socket_pair()
         self.far_lifeline, self.lifeline = Pipe(duplex=False)
         self._parent = os.getpid()
         self._lock = threading.RLock()
@@ -43,16 +43,19 @@ class Child:
             popen.poll, popen.terminate = self._poll, self._terminate
         self.far_channel.close()
         self.far_lifeline.close()
+        vars(self.process).pop("_args", None)  # as Python does from 3.7
         self.pid = self.process.pid
 
     def has_exited(self) -> bool:
         self.exit_code = self.popen.poll()
-        if self.exit_code is None and os.name == "posix":
+        # A fork server reaps its children itself, and always tells the status.
+        if self.exit_code is None and os.name == "posix" and self.popen.method != "forkserver":
             try:
                 os.kill(self.pid, 0)
             except OSError:  # reaped behind our back: by psutil, or as SIGCHLD is ignored
-                time.sleep(0.01)  # a fork server reaps first, and tells the status after
                 self.exit_code = self.popen.poll()
+                # As `subprocess` does. Or multiprocessing would keep it, and signal it at exit.
+                self.popen.returncode = self.exit_code or 0
                 return True
         return self.exit_code is not None
 
@@ -66,7 +69,7 @@ class Child:
             if signals.NUDGE:
                 processes.send(self.pid, signals.NUDGE)
             else:
-                self.ask(worker_signals.ASK_UNWIND)
+                self.ask(worker_helper.ASK_UNWIND)
 
     def ask(self, request: bytes) -> None:
         with suppress(OSError):
@@ -77,7 +80,13 @@ class Child:
         state = self.row[board.STATE]
         if state < board.INITIALIZING:  # still importing, with nothing of the dataset's to lose
             return True
-        return now - self.ordered_at >= (TO_CLEAN_UP if state == board.LEAVING else TO_ANSWER)
+        if state == board.DONE:
+            self._unwound_at = self._unwound_at or now
+            return now - self._unwound_at >= TO_CLEAN_UP
+        if state == board.LEAVING:
+            return now - self.ordered_at >= TO_CLEAN_UP
+        is_busy = processes.state(self.pid) in ("R", "D")
+        return now - self.ordered_at >= (TO_ANSWER_IF_BUSY if is_busy else TO_ANSWER)
 
     def close(self) -> None:
         for end in (self.channel, self.far_channel, self.lifeline, self.far_lifeline):
@@ -86,6 +95,9 @@ class Child:
     def let_go(self) -> None:
         """Break the cycles through the process, for programs that turn the collector off."""
         self.close()
+        folder = board.read_folder(self.row)
+        if folder:
+            shutil.rmtree(folder, ignore_errors=True)
         self.row = self._wake_keeper = None  # type: ignore[assignment]
         if self.process is not None:
             vars(self.process).pop("start", None)

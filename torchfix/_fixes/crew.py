@@ -4,24 +4,28 @@ It never holds the iterator, so that dropping the iterator can release it.
 """
 
 import os
-import tempfile
 import time
 from contextlib import suppress
-from multiprocessing import Pipe, util
+from multiprocessing import Pipe
 from queue import Empty
-from typing import Any, Callable, Dict, List, Optional, Tuple
+from typing import Any, Callable, Dict, FrozenSet, List, Optional, Tuple
 
 from .._base import board, processes, shield
-from .._base.settings import Settings
+from .._base.settings import DEFAULT_GRACE, Settings
 from .child import Child
 
 NOTHING: Any = object()
 # A signal that comes just before a system call, or to another thread, does not end that call.
 SLICE = 0.25
+AFTER_SIGTERM = 60.0  # for this long after a handled SIGTERM, a wait for a batch has a limit
 
 
 class Ended(BaseException):
     """Comes out of a wait when the crew has ended. torch would replace an `Exception`."""
+
+
+class Preempted(BaseException):
+    """Comes out of a wait that has gone on for too long after a handled SIGTERM."""
 
 
 class Crew:
@@ -30,7 +34,10 @@ class Crew:
         self.size, self.method = size, method
         self.pid = os.getpid()
         self.shielded: Callable[..., Any] = shield.run if "interrupts" in self.fixes else _bare
+        self.gate: Any = None  # the framework's iterator class
+        self.iterator: Any = None  # a weak reference
         self.children: List[Child] = []
+        self.parts: List[Any] = []  # the multiprocessing queues behind those below
         self.queues: List[Any] = []
         self.inbox: Any = None
         self.pinned: Any = None
@@ -44,32 +51,32 @@ class Crew:
         self.error: Optional[str] = None  # why `next()` must fail from now on
         self.interrupted = False
         self.interrupted_at = float("-inf")  # when a call into the iterator last saw that
+        self.past_interrupts: FrozenSet[int] = frozenset()  # see `leaving.interrupts`
+        self.sigterm_at = float("-inf")  # when a worker last got one that the program handles
+        self.grace = settings.grace
         self.hurried = False  # skip the grace
+        self.aborted = False  # skip the workers' clean-up too
+        self.cut_short: List[str] = []  # what the end of the grace has cost, until that is told
         self.exiting = False
 
         self.kept: Any = NOTHING  # what `next()` has made but not handed out
         self.redo_reset: Any = None  # a weak reference to the loader, while a reset is cut short
         self.call: Optional[Tuple[int, float]] = None  # thread and start of the call under way
-        self.waited = 0.0  # in that call
+        self.waited = self.waited_since_sigterm = 0.0  # in that call
         self.owed: Dict[int, Tuple[int, Any]] = {}  # batch: worker, task
         self.acknowledgements = 0  # that workers still owe, for a persistent loader's reset
 
         explains = "stall_report" in self.fixes
         self.oom_kills = processes.oom_kills() if explains else None
+        self._occupied = processes.occupy_standard_descriptors()
         self.board: Any = board.Board(size)
         self.stop, self._stop = Pipe(duplex=False)  # rung once, and then readable for good
         self.bell, self._bell = Pipe(duplex=False)  # wakes the keeper
-        self.folder = _make_folder()
 
     def add_child(self) -> Child:
         child = Child(len(self.children), self.board.row(len(self.children)), self.wake_keeper)
         self.children.append(child)
         return child
-
-    def stack_file(self, child: Child) -> Optional[str]:
-        if self.folder and "stall_report" in self.fixes:
-            return os.path.join(self.folder, f"stack-{child.number}")
-        return None
 
     def release(self, error: Optional[str] = None, hurry: bool = False) -> None:
         """Tell everyone to stop. This takes no lock and does not wait, so anything may call it."""
@@ -80,9 +87,7 @@ class Crew:
         self.hurried |= hurry
         if self.released_at is None:
             self.released_at = time.monotonic()
-        if self.registered is not None:
-            self.layout.unregister(self.registered)
-            self.registered = None
+        self.unregister()
         # Every step may be repeated, so a call that a handler has cut short can be made again.
         for child in self.children:
             with suppress(TypeError):  # the keeper has already let go of the row
@@ -92,6 +97,15 @@ class Crew:
         if pinned is not None:
             pinned.wake()
         self.wake_keeper()
+
+    def abort(self) -> None:
+        self.aborted = True
+        self.release(hurry=True)
+
+    def unregister(self) -> None:
+        if self.registered is not None:
+            self.layout.unregister(self.registered)
+            self.registered = None
 
     def wake_keeper(self) -> None:
         _ring(self.bell, self._bell)
@@ -112,6 +126,10 @@ class Crew:
             # After Empty, torch would find a fresh death before the keeper can explain it.
             if timeout is not None and waited >= timeout and not self._has_lost_worker():
                 raise Empty
+            if self.call and start > self.sigterm_at > self.call[1] - AFTER_SIGTERM:
+                self.waited_since_sigterm += spent
+                if self.waited_since_sigterm >= 2 * (self.settings.grace or DEFAULT_GRACE):
+                    raise Preempted
             self.wake_keeper()  # a dead worker's forked child can hide the death from it
 
     def _has_lost_worker(self) -> bool:
@@ -134,18 +152,18 @@ class Crew:
         return RuntimeError(self.error or "This DataLoader iterator has been shut down.")
 
     def note_sent(self, worker: int, message: Any) -> None:
-        if type(message) is tuple:
+        if self.layout.is_task(message):
             self.owed[message[0]] = worker, message[1]
         elif message is None:
             self.children[worker].retired = True
-        else:
+        elif self.layout.is_resume(message):
             self.acknowledgements += 1
 
     def note_received(self, message: Any) -> None:
-        key = message[0] if type(message) is tuple else message
+        key = message[0] if type(message) is tuple and message else message
         if type(key) is int:
             self.owed.pop(key, None)
-        elif key is not None:
+        elif self.layout.is_resume(key):
             self.acknowledgements -= 1
             if not self.acknowledgements:
                 self.owed.clear()  # an exhausted iterable's worker never answers its last tasks
@@ -154,9 +172,10 @@ class Crew:
         """Drop every descriptor. Threads that still use one keep it open until they are done."""
         for child in self.children:
             child.let_go()
-        self.queues, self.owed = [], {}
+        self.queues, self.parts, self.owed = [], [], {}
         self.inbox = self.pinned = self.board = None
         self.stop = self._stop = self.bell = self._bell = None  # type: ignore[assignment]
+        processes.vacate(self._occupied)
 
 
 def _bare(owner: object, function: Callable[..., Any], *args: Any) -> Any:
@@ -169,13 +188,3 @@ def _ring(reader: Any, writer: Any) -> None:
         with suppress(OSError):
             if not processes.poller(reader)(0):
                 writer.send_bytes(b"")
-
-
-def _make_folder() -> Optional[str]:
-    """The workers' temporary folder. A killed worker could not remove one of its own."""
-    # Newer Pythons avoid a TMPDIR that is too long for a socket's path.
-    base = getattr(util, "_get_base_temp_dir", lambda _: None)(tempfile)
-    try:
-        return tempfile.mkdtemp(prefix="pymp-", dir=base)
-    except OSError:
-        return None

@@ -40,7 +40,7 @@ def _doing(crew: Crew, child: Child) -> str:
 
 
 def _cause(crew: Crew, child: Child, signum: Optional[int]) -> List[str]:
-    dump = processes.read(crew.stack_file(child) or "")
+    dump = crew.board.dump(child.number)
     stack = stacks.parse("".join(dump.rpartition("Fatal Python error")[1:]), crashed=True)
     crash = ["  Its Python stack:", *stacks.render(stack)] if "Fatal Python" in dump else []
     if child.row[board.ORDER] == board.UNWIND:

@@ -1,29 +1,58 @@
-"""Release a crew when the program drops what owns it."""
+"""End a crew when the program drops what owns it, in a way that cannot swallow a Ctrl-C.
 
+A handler can raise on entry to a `__del__`, before any `try`, and Python then prints and drops the
+exception. A suspended generator is already inside its `try` when it is closed.
+"""
+
+import os
 import sys
-from typing import Any, Generator, Optional
+from operator import attrgetter
+from typing import Any, Callable, Generator, List, Optional
 
 from .._base import shield
-from . import roster
+from . import leaving
 from .crew import Crew
 
+ATTRIBUTE = "_torchfix_del"
 
-def release_when_dropped(owner: Any, crew: Crew) -> None:
-    """Release the crew when `owner` goes, in a way that cannot swallow a Ctrl-C.
 
-    A handler can raise on entry to a `__del__`, before any `try`. A suspended generator is already
-    inside its `try` when it is closed. It comes last in the dictionary, so the crew's processes and
-    threads, which have finalizers of their own, are freed inside that `try` too.
-    """
-    guard = _until_dropped([crew])
-    next(guard)
-    attributes = {name: value for name, value in vars(owner).items() if name != "_torchfix_guard"}
-    attributes["__del__"] = crew.release  # for programs that call it by hand
-    attributes["_torchfix_guard"] = guard
+class Finalizer(property):
+    """A `__del__` that calls the object's `_torchfix_del`, with no bytecode on the way there."""
+
+    def __init__(self) -> None:
+        super().__init__(attrgetter(ATTRIBUTE))
+
+    def __call__(self, owner: object) -> None:
+        getattr(owner, ATTRIBUTE)()
+
+
+def stop_when_dropped(owner: Any, crew: Crew, instead_of_del: bool) -> None:
+    attributes = {k: v for k, v in vars(owner).items() if k not in (ATTRIBUTE, "_torchfix_guard")}
+    if instead_of_del:
+        attributes[ATTRIBUTE] = _guard([crew]).close
+    # This one comes last in the dictionary, so the crew's processes, threads and queues, which
+    # have finalizers of their own, are freed inside its `try` too.
+    attributes["_torchfix_guard"] = _guard([crew, *crew.parts])
     object.__setattr__(owner, "__dict__", attributes)
 
 
-def _until_dropped(held: Any) -> Generator[None, None, Any]:
+def finalize(original: Callable[[], None]) -> None:
+    """Run the framework's own `__del__`, for an iterator whose shutdown the program extends."""
+    try:
+        shield.run(None, original)
+    except Exception:
+        raise
+    except BaseException as error:
+        shield.raise_soon(error)
+
+
+def _guard(held: List[Any]) -> Generator[None, None, object]:
+    guard = _until_dropped(held, sys.is_finalizing)
+    next(guard)
+    return guard
+
+
+def _until_dropped(held: List[Any], too_late: Callable[[], bool]) -> Generator[None, None, object]:
     # A handler can raise before the shield is up, or as it comes down. A loop would have a gap
     # between its rounds, so there is one `try` for each of two signals in quick succession.
     # Each branch returns where it is: Python 3.11 puts a shared exit outside every `try`.
@@ -32,16 +61,19 @@ def _until_dropped(held: Any) -> Generator[None, None, Any]:
             try:
                 yield
             except GeneratorExit:
-                return sys.is_finalizing() or shield.run(None, _drop, held, None)
+                # At exit the workers have gone, and this module's globals may have gone too.
+                return too_late() or shield.run(None, _drop, held, None)
         except BaseException as error:
             return shield.run(None, _drop, held, error)
     except BaseException as error:
         return _drop(held, error)
+    return None
 
 
-def _drop(held: Any, caught: Optional[BaseException]) -> None:
+def _drop(held: List[Any], caught: Optional[BaseException]) -> object:
     if caught is not None:
-        shield.raise_soon(caught, outside=_until_dropped.__code__)
-    if held:
-        held[0].release(hurry=roster.is_interrupt(sys.exc_info()[1]))
-        held.clear()
+        shield.raise_soon(caught)
+    if held and held[0].pid == os.getpid():
+        leaving.stop_all(held[:1], None)
+    held.clear()
+    return shield.reminder()

@@ -4,7 +4,7 @@ It hears the workers' signals, notices deaths and stalls, and ends a released cr
 the crew because no thread can be started safely from a finalizer, or at all during exit.
 """
 
-import shutil
+import os
 import signal
 import threading
 import time
@@ -14,11 +14,12 @@ from typing import Any, Callable, Dict, List, Optional
 
 from .._base import board, processes, shield, signals
 from . import deaths, stall
-from .child import Child
-from .crew import Crew
+from .child import TO_CLEAN_UP, Child
+from .crew import AFTER_SIGTERM, Crew
 
 REPEAT = 0.05  # between nudges, and between looks at workers that are on their way out
 UNKILLABLE = 5.0  # a process in uninterruptible sleep outlives SIGKILL; do not hang on it
+NAME = "torchfix-keeper"
 
 
 class Keeper:
@@ -36,8 +37,10 @@ class Keeper:
 
     def start(self) -> None:
         if self._thread is None and not self.done:
-            thread = threading.Thread(target=self.run, name="torchfix-keeper", daemon=True)
-            thread.start()
+            thread = threading.Thread(target=self.run, name=NAME, daemon=True)
+            # A signal that the program blocks later, for `sigwait`, must not land on our thread.
+            with signals.blocked(signals.ASYNCHRONOUS):
+                thread.start()
             self._thread = thread
 
     def park(self) -> None:
@@ -48,12 +51,19 @@ class Keeper:
             self._thread.join()
             self._thread, self._parking = None, False
 
+    def can_be_joined(self) -> bool:
+        """The collector can drop an iterator on any thread, and some must not wait for it."""
+        crew, thread = self._crew, threading._active.get(threading.get_ident())  # type: ignore[attr-defined]
+        if thread is not None and (thread.name == NAME or (crew and thread is crew.pin_thread)):
+            return False
+        return crew is None or (crew.pid == os.getpid() and not crew.building)
+
     def join(self, seconds: float) -> bool:
-        if self._thread is not None:
-            self._thread.join(seconds)
-        elif not self.done:
-            time.sleep(min(seconds, 0.01))  # another thread is still starting this crew
-        return self.done
+        thread = self._thread
+        if thread is None:
+            return self.done
+        thread.join(seconds)
+        return not thread.is_alive()
 
     def run(self) -> None:
         crew = self._crew
@@ -64,9 +74,9 @@ class Keeper:
                     break
                 self._enforce(live)
                 self._listen(live)
+                self._watch.look()
                 if crew.released_at is None:
                     self._unlink_semaphores()
-                    self._watch.look()
                 elif crew.inbox is not None:
                     crew.inbox.discard()
             else:
@@ -78,6 +88,8 @@ class Keeper:
 
     def _listen(self, live: List[Child]) -> None:
         crew, bell = self._crew, self._crew.bell
+        # With that fix off, torch's SIGCHLD handler must find a dead worker not yet reaped.
+        reaps = "dead_worker" in crew.fixes or crew.released_at is not None
         sources = {child.popen.sentinel: child for child in live}
         sources.update({child.channel: child for child in live})
         waiting = [source for source in sources if source not in self._hung_up]
@@ -85,7 +97,9 @@ class Keeper:
         if crew.released_at is not None or any(child.ordered_at for child in live):
             seconds = REPEAT
         hang_ups = [when for source, when in self._hung_up.items() if source in sources]
-        if hang_ups:  # the exit status follows in a moment, unless the dataset closed our socket
+        if (
+            hang_ups and reaps
+        ):  # the exit status follows in a moment, unless the dataset closed our socket
             seconds = min(seconds, max(0.001, time.monotonic() - max(hang_ups)))
         for source in connection.wait([bell, *waiting], seconds):
             if source is bell:
@@ -93,38 +107,45 @@ class Keeper:
             elif type(source) is int or not self._hear(sources[source]):
                 self._hung_up[source] = time.monotonic()
         for child in live:
-            if child.has_exited():
+            if reaps and child.has_exited():
                 self._hear(child)
                 self._bury(child)
 
     def _hear(self, child: Child) -> bool:
         """Act on the signals that a worker reports. False if it has hung up."""
-        try:
-            reports = child.channel.recv(4096)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-        for report in reports:
-            signum = report & ~board.CONFIRMED
-            if report == signal.SIGINT:
-                self._hear_ctrl_c(child)
-            elif signum in signals.GROUP and signum != signal.SIGINT:
-                self._hear_other(child, signum, bool(report & board.CONFIRMED))
-        return bool(reports)
+        while True:
+            try:
+                reports = child.channel.recv(4096)
+            except OSError as error:
+                return isinstance(error, BlockingIOError)
+            if not reports:
+                return False
+            for report in reports:
+                signum = report & ~board.CONFIRMED
+                if report == signal.SIGINT:
+                    self._hear_ctrl_c(child)
+                elif signum in signals.GROUP and signum != signal.SIGINT:
+                    self._hear_other(child, signum, bool(report & board.CONFIRMED))
 
     def _hear_other(self, child: Child, signum: int, confirmed: bool) -> None:
         # Native code can delay a confirmation for long, so the verdict on its first report stands.
         handled = (child.verdicts.pop(signum, False) and confirmed) or shield.is_handled(signum)
         if not confirmed:
             child.verdicts[signum] = handled
+        if not (confirmed or child.row[board.FOLLOWS] >> signum & 1):
+            return  # a handler of the dataset's has it
         # Had it gone to the whole group, we would be dead or the program would handle it.
-        if not handled and (confirmed or child.row[board.FOLLOWS] >> signum & 1):
+        if not handled:
             child.order(signum)
+        elif signum == signal.SIGTERM and shield.has_handler(signum):
+            self._crew.sigterm_at = time.monotonic()
 
     def _hear_ctrl_c(self, child: Child) -> None:
         """Only the workers see a Ctrl-C that lands in the training step and is caught there."""
-        child.ctrl_c_count += 1
-        if child.ctrl_c_count > self._ctrl_c_count:  # not just another worker's report of it
-            self._ctrl_c_count = child.ctrl_c_count
+        child.sigint_count += 1
+        count = child.sigint_count - child.row[board.OWN_SIGINTS]
+        if count > self._ctrl_c_count:  # not just another worker's report of it
+            self._ctrl_c_count = count
             known = time.monotonic() - self._crew.interrupted_at < 0.5
             if not known and shield.ctrl_c_raises():
                 self._crew.interrupted = True
@@ -134,8 +155,7 @@ class Keeper:
         crew = self._crew
         if self._has_names and not crew.building and all(c.row[board.STATE] for c in crew.children):
             self._has_names = False
-            queues = (getattr(end, "queue", end) for end in crew.queues)
-            parts = {id(part) for queue in queues for part in vars(queue).values()}
+            parts = {id(part) for queue in crew.parts for part in vars(queue).values()}
             for finalizer in util._finalizer_registry.copy().values():  # type: ignore[attr-defined]
                 reference = getattr(finalizer, "_weakref", None)
                 owner = reference and reference()
@@ -152,20 +172,27 @@ class Keeper:
     def _enforce(self, live: List[Child]) -> None:
         """Walk each worker that has to go through: grace, unwinding, SIGKILL."""
         crew, now = self._crew, time.monotonic()
+        late = False
         if crew.released_at is not None:
-            late = now - crew.released_at >= crew.settings.grace
-            if late or crew.hurried or crew.interrupted:
-                for child in live:
-                    child.order(board.UNWIND)
+            # On stock, a SIGTERM ends the workers however long it would otherwise wait for them.
+            grace = crew.settings.grace if now - crew.sigterm_at < AFTER_SIGTERM else crew.grace
+            hurried = crew.hurried or crew.interrupted
+            late = not hurried and now - crew.released_at >= grace
+            for child in live if late or hurried else ():
+                if late and child.ordered_at is None:
+                    stall.note_cut_short(crew, child, killed=False)
+                child.order(board.UNWIND)
         overdue = []
         repeat = now - self._nudged_at >= REPEAT
         for child in live:
             if child.ordered_at is None:
                 continue
-            if child.killed:
-                child.gone = now - child.ordered_at > UNKILLABLE
-            elif child.is_overdue(now):
-                child.killed = True
+            if child.killed_at is not None:
+                child.gone = now - child.killed_at > UNKILLABLE
+            elif crew.aborted or child.is_overdue(now):
+                if late:
+                    stall.note_cut_short(crew, child, killed=True)
+                child.killed_at = now
                 overdue.append(child.pid)
             elif repeat or child.ordered_at > self._nudged_at:
                 child.nudge()
@@ -178,12 +205,10 @@ class Keeper:
         crew = self._crew
         try:
             if crew.pin_thread is not None:
-                crew.pin_thread.join(crew.settings.grace)
+                crew.pin_thread.join(TO_CLEAN_UP + (0 if crew.hurried else crew.settings.grace))
             for queue in crew.queues:
                 with suppress(OSError):
                     queue.dispose()
-            if crew.folder:
-                shutil.rmtree(crew.folder, ignore_errors=True)
         finally:
             self._hung_up.clear()
             crew.let_go()

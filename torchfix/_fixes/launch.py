@@ -1,16 +1,16 @@
 """Start one worker, so that no signal reaches it before its handlers do."""
 
-import multiprocessing
+import multiprocessing.spawn
 import os
 import pickle
 import sys
 import time
 from contextlib import contextmanager, suppress
 from multiprocessing import connection
-from typing import Any, Dict, Iterator, Optional
+from typing import Any, Callable, Dict, Iterator, Optional, Tuple
 
 from .._base import board, processes, shield, signals
-from . import fork_alarm, roster
+from . import fork_alarm, roster, worker_signals
 from .child import Child
 from .crew import Crew
 
@@ -130,6 +130,27 @@ def spawn(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
         launch.pid = pid
         processes.kill_on_hangup(launch.child.far_lifeline, pid)
     return pid
+
+
+def prepare(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+    """Wraps `spawn.get_preparation_data`, whose result a new worker unpickles before all else."""
+    data, launch = wrapped(*args, **kwargs), roster.local.launch
+    if launch is not None and launch.child is not None and launch.follows:
+        data["torchfix"] = [
+            _Call(multiprocessing.spawn.prepare, {"sys_path": data["sys_path"]}),  # to find us
+            _Call(worker_signals.begin, signals.unblocked(signals.GROUP)),
+        ]
+    return data
+
+
+class _Call:
+    """Unpickling this makes the call."""
+
+    def __init__(self, function: Callable[..., None], *args: Any) -> None:
+        self._call = function, args
+
+    def __reduce__(self) -> Tuple[Any, ...]:
+        return self._call
 
 
 def connect_to_server(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:

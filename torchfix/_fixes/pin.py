@@ -9,9 +9,10 @@ from .queues import Inbox
 
 def loop(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
     """Wraps the framework's pin loop."""
-    if not args or not isinstance(args[0], Inbox):
+    inbox = getattr(args[0].get, "__self__", None) if args else None
+    if not isinstance(inbox, Inbox):
         return wrapped(*args, **kwargs)
-    inbox, crew, pinned = args[0], args[0].crew, args[0].crew.pinned
+    crew, pinned = inbox.crew, inbox.crew.pinned
     if pinned is None:  # the crew ended before this thread got to run
         return None
     crew.pin_thread = threading.current_thread()
@@ -19,7 +20,8 @@ def loop(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
         if "pin_loop" in crew.fixes:
             return wrapped(_Source(crew, inbox), pinned, *args[2:], **kwargs)
         pinned.settled.set()
-        return wrapped(inbox.queue, pinned, *args[2:], **kwargs)
+        inbox.detach()
+        return wrapped(args[0], pinned, *args[2:], **kwargs)
     except Ended:
         return None
     except BaseException:

@@ -11,11 +11,11 @@ import threading
 import weakref
 from multiprocessing.reduction import ForkingPickler
 from queue import Empty
+from types import SimpleNamespace
 from typing import Any, Callable, Optional, Sequence, Tuple
 
-from . import calls, context, descriptors, drops
+from . import calls, context, descriptors, drops, leaving
 from .crew import Crew
-from .queues import Fanout
 
 _loaded = threading.local()
 
@@ -36,17 +36,20 @@ class Pool(multiprocessing.pool.Pool):
     __del__ = int  # type: ignore[assignment]  # see `drops`
 
     def __init__(self, ours: context.Context, initializer: Any, initargs: Sequence[Any]) -> None:
-        self._crew, self._tasks = ours.crew, Fanout(ours.crew)
+        self._crew = ours.crew
         self._tickets = itertools.count()
         self._results: Any = weakref.WeakValueDictionary()
         with ours:
-            self._inbox = ours.results(ours.real.Queue)
+            # Each worker gets a queue of its own, and this gets a `put` that chooses among them.
+            self._tasks, self._inbox = SimpleNamespace(), ours.Queue()
             args = (self._tasks, self._inbox, initializer, initargs)
-            self._pool = [ours.Process(_serve, args) for _ in range(ours.crew.size)]
-            for process in self._pool:
-                process.daemon = True
-                calls.attend(ours.crew, process.start)
-        drops.release_when_dropped(self, ours.crew)
+            self._pool = []
+            for _ in range(ours.crew.size):
+                self._pool.append(
+                    ours.worker({"tasks": 0, "results": 1}, _serve, args, daemon=True)
+                )
+                calls.attend(ours.crew, self._pool[-1].start)
+        drops.stop_when_dropped(self, ours.crew, instead_of_del=False)
 
     def __bool__(self) -> bool:
         # The loader's `__del__` ends a pool that is truthy, in MXNet 1.4 even under a live
@@ -92,6 +95,7 @@ class Pool(multiprocessing.pool.Pool):
 
     def terminate(self) -> None:
         self._crew.release(hurry=True)
+        leaving.stop(self._crew)
 
     def close(self) -> None:
         self._crew.release()
@@ -117,7 +121,7 @@ class Result:
             calls.tidy(error, crew)
             raise error
         assert self.outcome is not None
-        crew.interrupted = False
+        leaving.end_interruption(crew)
         if not self.outcome[0]:
             raise value
         return value

@@ -1,4 +1,7 @@
-"""The main process's ends of a crew's queues. Every wait in them goes through `Crew.wait`."""
+"""The main process's ends of a crew's queues. Every wait in them goes through `Crew.wait`.
+
+The iterator keeps the queues and the event that it has made. Our methods go on those instances.
+"""
 
 import os
 import pickle
@@ -10,7 +13,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any, Deque, Optional
 
 from .._base import processes
-from . import descriptors
+from . import descriptors, leaving
 from .crew import Crew
 
 
@@ -18,13 +21,9 @@ class _End:
     def __init__(self, crew: Crew, queue: Any) -> None:
         self.crew, self.queue = crew, queue
         crew.queues.append(self)
+        crew.parts.append(queue)
         if hasattr(queue, "cancel_join_thread"):
             queue.cancel_join_thread()  # or exit hangs on a message that no worker will read
-
-    def __getattr__(self, name: str) -> Any:
-        if self.queue is None and name in ("put", "close", "cancel_join_thread"):
-            return lambda *args: None  # a subclass's own shutdown, after ours
-        return getattr(self.queue, name)
 
     def dispose(self) -> None:
         """Close the queue and see its feeder thread out. Its workers have gone."""
@@ -55,18 +54,18 @@ class _End:
 class Outbox(_End):
     """A worker's queue of tasks. It keeps a record of what is owed."""
 
-    def __init__(self, crew: Crew, queue: Any) -> None:
+    def __init__(self, crew: Crew, queue: Any, worker: int) -> None:
         super().__init__(crew, queue)
-        self.worker = 0
+        self.worker = worker
         # Waking the queue's feeder thread costs more than all else that we add to a batch. So
         # write to its pipe ourselves, until a message is too large to go in whole and at once.
-        self._direct = hasattr(select, "poll")
+        self._direct = hasattr(select, "poll") and queue._thread is None
         if self._direct:
             os.set_blocking(queue._writer.fileno(), False)
 
     def put(self, message: Any, *args: Any, **kwargs: Any) -> None:
         queue = self.queue
-        if queue is None:
+        if queue is None or self.crew.released_at is not None:
             return
         self.crew.note_sent(self.worker, message)
         if self._direct:
@@ -85,7 +84,7 @@ class Outbox(_End):
                 pass  # the feeder reports that, as it always has
             self._direct = False
             os.set_blocking(pipe, True)
-        queue.put(message, *args, **kwargs)
+        type(queue).put(queue, message, *args, **kwargs)
 
 
 class _Pickled:
@@ -107,7 +106,7 @@ class Fanout:
     def put(self, message: Any) -> None:
         outboxes = [queue for queue in self._crew.queues if isinstance(queue, Outbox)]
         if message[0] is None:  # the framework's own shutdown
-            return self._crew.release()
+            return leaving.stop(self._crew)
         load = [worker for worker, _ in self._crew.owed.values()]
         if outboxes:
             min(outboxes, key=lambda outbox: load.count(outbox.worker)).put(message)
@@ -126,6 +125,26 @@ class Inbox(_End):
         self._raw = hasattr(select, "poll")
         self._descriptor = queue._reader.fileno()
         self._count: Any = queue._sem.release if hasattr(queue, "_sem") else int
+        queue.get, queue.put, queue.empty = self.get, self.put, self.empty
+
+    def detach(self) -> None:
+        """Leave the queue to the framework's own pin loop."""
+        queue = self.queue
+        del queue.get, queue.put, queue.empty
+
+    def put(self, message: Any, *args: Any, **kwargs: Any) -> None:
+        queue, crew = self.queue, self.crew
+        # The framework's own shutdown begins with this, to wake its pin thread.
+        wakes = message is None or (type(message) is tuple and message[0] is None)
+        if wakes and "shutdown" in crew.fixes:
+            leaving.stop(crew)
+        elif queue is not None:
+            type(queue).put(queue, message, *args, **kwargs)
+
+    def empty(self) -> bool:
+        queue = self.queue
+        has_read = self._message is not None or self._buffer
+        return queue is None or (not has_read and type(queue).empty(queue))
 
     def get(self, block: bool = True, timeout: Optional[float] = None) -> Any:
         message = self.receive(self.crew.wait, timeout if block else 0)
@@ -231,6 +250,9 @@ class Pinned:
         self._crew.note_received(message)
         return message
 
+    def get_nowait(self) -> Any:
+        return self.get(False)
+
     def _wait(self, seconds: float) -> bool:
         return bool(self._messages) or self._news.acquire(True, seconds)
 
@@ -245,14 +267,15 @@ class Pinned:
 
 
 class Done:
-    """Stands in for the done event, whose lock a killed worker may hold."""
+    """Takes over the done event, whose lock a killed worker may hold."""
 
-    def __init__(self, crew: Crew) -> None:
-        self._crew, self._set = crew, False
-
-    def is_set(self) -> bool:
-        return self._set
+    def __init__(self, crew: Crew, event: Any) -> None:
+        self._crew, flag = crew, threading.Event()
+        self.dispose = flag.set
+        crew.queues.append(self)
+        vars(event).clear()  # which frees its semaphores
+        event.is_set, event.wait, event.set = flag.is_set, flag.wait, self.set
 
     def set(self) -> None:
-        self._set = True
-        self._crew.release()
+        self.dispose()
+        leaving.stop(self._crew)

@@ -1,17 +1,19 @@
-"""All the crews of this process: waiting for released ones, releasing at exit, and forks."""
+"""All the crews of this process: ending them together, at exit, and after a fork."""
 
 import atexit
 import os
-import sys
 import threading
+import weakref
 from multiprocessing import process, util
-from typing import Any, Iterable, List, Optional
+from typing import Any, List
 
-from .._base import processes, shield
-from .crew import SLICE, Crew
+from .._base import shield
+from . import leaving
+from .crew import Crew
 from .keeper import Keeper
 
-crews: List[Crew] = []
+crews: List[Crew] = []  # those whose workers may be alive
+built: "weakref.WeakSet[Crew]" = weakref.WeakSet()  # and those that an iterator still holds
 _exit_hook: Any = None
 
 
@@ -27,15 +29,12 @@ def add(crew: Crew) -> None:
     global _exit_hook
     crew.keeper = Keeper(crew, crews.remove)
     crews.append(crew)
+    built.add(crew)
     if _exit_hook is None or not _exit_hook.still_active():
         # Unlike atexit, this also runs when a `multiprocessing.Process` ends. Its priority puts it
-        # before the finalizers that close queues and unlink the semaphores that workers need.
-        _exit_hook = util.Finalize(None, _at_exit, exitpriority=100)
-
-
-def wait_for_released(owner: object) -> None:
-    """Wait until released workers have gone, so that memory never doubles."""
-    _wait_for([crew for crew in crews if crew.released_at is not None], owner)
+        # after the program's hooks where it can, but before those that close queues (10) and unlink
+        # the semaphores that workers need.
+        _exit_hook = util.Finalize(None, _at_exit, exitpriority=11)
 
 
 def release_all() -> None:
@@ -44,59 +43,31 @@ def release_all() -> None:
 
 
 def _release_all() -> None:
-    for crew in list(crews):
+    ending = list(crews)
+    for crew in ending:
         crew.release(
             "torchfix.release() has ended this DataLoader iterator's workers. "
             "Call iter() on the loader for new ones.",
             hurry=True,
         )
-    wait_for_released(None)
-
-
-def _wait_for(leaving: Iterable[Crew], owner: object) -> None:
-    try:
-        for crew in leaving:
-            # Not `join` at the safe point: an exception inside it can mark a live thread as ended.
-            while not crew.building and not crew.keeper.join(SLICE / 10):
-                shield.wait(owner, int)
-    except KeyboardInterrupt:
-        for crew in leaving:
-            crew.release(hurry=True)
-        raise
-
-
-def is_interrupt(error: Optional[BaseException]) -> bool:
-    """Whether this is a KeyboardInterrupt, or was raised while one was being handled."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        if isinstance(error, KeyboardInterrupt):
-            return True
-        seen.add(id(error))
-        error = error.__context__
-    return False
+    leaving.stop_all(ending, None)
 
 
 def _at_exit() -> None:
+    # The exit is under way, so all that a Ctrl-C can still mean is "do not wait".
     try:
-        shield.run(None, _release_for_exit)
-    except BaseException as error:
-        # The exit is under way, so all that a Ctrl-C can still mean is "do not wait".
-        leaving = list(crews)
-        processes.kill_trees([c.pid for w in leaving for c in w.children if c.pid and not c.gone])
-        for crew in leaving:
-            crew.release(hurry=True)
-            crew.keeper.join(1)
-        if not isinstance(error, KeyboardInterrupt):
-            raise
+        shield.run(None, _stop_for_exit, False)
+    except KeyboardInterrupt:
+        shield.run(None, _stop_for_exit, True)
 
 
-def _release_for_exit() -> None:
-    hurry = is_interrupt(getattr(sys, "last_value", None)) or is_interrupt(sys.exc_info()[1])
-    for crew in list(crews):
+def _stop_for_exit(hurry: bool) -> None:
+    ending = list(crews)
+    for crew in ending:
         crew.exiting = True
         error = "This DataLoader iterator's workers have ended, as the process is exiting."
         crew.release(error, hurry=hurry or "shutdown" not in crew.fixes)
-    wait_for_released(None)
+    leaving.stop_all(ending, None)
 
 
 def forget_inherited(_: object = None) -> None:
@@ -108,6 +79,8 @@ def forget_inherited(_: object = None) -> None:
     shield.forget()
     for crew in crews:
         crew.released_at = 0.0  # so that no wait in here can take the parent's batches
+        if crew.board is not None:
+            crew.board.forget_unclaimed()
         for child in crew.children:
             child.lifeline.close()  # or the worker would outlive the parent as long as we do
             child.channel.close()

@@ -3,50 +3,56 @@
 import multiprocessing.util
 import os
 from functools import partial
-from typing import Any, Callable, Iterator, Tuple
+from typing import Any, Iterator, Tuple
 
 import wrapt
 
 from .._adapters.layout import locate
-from . import descriptors, launch, pin
+from . import descriptors, launch, methods, pin
 from .roster import local
 
 
-def patches(layout: Any, module: Any) -> Iterator[Tuple[Any, str, Callable[[Any], Any]]]:
-    """For each patch: its owner, its name, and what makes it from the original."""
-    if layout.context_global:
-        yield module, layout.context_global, _Multiprocessing
-    if layout.signal_global:
-        yield module, layout.signal_global, _Signal
+def patches(layout: Any, module: Any) -> Iterator[Tuple[Any, str, Any]]:
+    """For each patch: its owner, its name, and what takes the original's place."""
+    if not layout.pooled:
+        gate = getattr(module, layout.gate)
+        for name, method in methods.make(layout, gate).items():
+            yield gate, name, method
+    for name, proxy in ((layout.context_global, _Multiprocessing), (layout.signal_global, _Signal)):
+        if name:
+            yield module, name, proxy(vars(module)[name])
     for name in layout.queue_classes:
-        yield getattr(module, name), "__init__", _with(partial(_queue, name))
+        yield _wrap(getattr(module, name), "__init__", partial(_queue, name))
     if layout.pin_loop:
-        yield (*locate(module, layout.pin_loop), _with(pin.loop))
-    for dotted in layout.sigchld_calls:
-        yield (*locate(module, dotted), _with(_sigchld))
+        yield _wrap(*locate(module, layout.pin_loop), pin.loop)
+    if layout.register_pids:
+        yield _wrap(*locate(module, layout.register_pids), _register_pids)
     if os.name == "posix":
-        from multiprocessing import forkserver, resource_sharer
+        from multiprocessing import forkserver, resource_sharer, spawn
 
-        yield multiprocessing.util, "spawnv_passfds", _with(launch.spawn)
-        yield forkserver, "connect_to_new_process", _with(launch.connect_to_server)
+        yield _wrap(multiprocessing.util, "spawnv_passfds", launch.spawn)
+        yield _wrap(spawn, "get_preparation_data", launch.prepare)
+        yield _wrap(forkserver, "connect_to_new_process", launch.connect_to_server)
         if descriptors.SUPPORTED:
-            yield resource_sharer.DupFd, "detach", _with(descriptors.detach)
+            yield _wrap(resource_sharer.DupFd, "detach", descriptors.detach)
 
 
-def _with(wrapper: Any) -> Callable[[Any], Any]:
-    return lambda original: wrapt.FunctionWrapper(original, wrapper)
+def _wrap(owner: Any, name: str, wrapper: Any) -> Tuple[Any, str, Any]:
+    return owner, name, wrapt.FunctionWrapper(vars(owner)[name], wrapper)
 
 
-def _sigchld(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-    """Keep our workers from torch's SIGCHLD handler, which raises into whatever code runs."""
-    if local.context is None:
+def _register_pids(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+    """Keep our workers from torch's SIGCHLD handler, which raises into whatever code runs.
+
+    That handler is still installed: it replaces an ignored SIGCHLD, and programs depend on that.
+    """
+    if local.context is None or not local.context.crew.children:
         return wrapped(*args, **kwargs)
     local.context.workers_started()
     crew = local.context.crew
     if "dead_worker" in crew.fixes:
         return None
-    if args:
-        crew.registered = args[0]
+    crew.registered = args[0]
     return wrapped(*args, **kwargs)
 
 
@@ -79,10 +85,6 @@ class _Signal(wrapt.ObjectProxy):  # type: ignore[misc]
 class Loader(wrapt.ObjectProxy):  # type: ignore[misc]
     """The loader as its iterator's constructor sees it."""
 
-    def __init__(self, loader: Any, context: Any) -> None:
-        super().__init__(loader)
-        self._self_context = context
-
     @property
     def multiprocessing_context(self) -> Any:
-        return self._self_context
+        return local.context or self.__wrapped__.multiprocessing_context

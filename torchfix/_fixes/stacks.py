@@ -7,7 +7,7 @@ import time
 from typing import Dict, List, Sequence, Tuple
 
 from .._base import board, processes, signals
-from . import worker_signals
+from . import worker_helper
 from .child import Child
 from .crew import Crew
 
@@ -19,11 +19,10 @@ _OURS = tuple(os.path.join(_PACKAGE, name) for name in ("_base", "_fixes", "_pat
 
 def collect(crew: Crew, children: Sequence[Child], patience: float) -> Dict[Child, Stack]:
     children = [c for c in children if c.row[board.STATE] >= board.INITIALIZING]
-    files = {child: crew.stack_file(child) or "" for child in children}
-    offsets = {child: len(processes.read(files[child])) for child in children}
     answers = {child: child.row[board.DUMPS] for child in children}
     for child in children:
-        child.ask(worker_signals.ASK_STACK)
+        crew.board.clear_dump(child.number)
+        child.ask(worker_helper.ASK_STACK)
     silent, deadline = children, time.monotonic() + patience
     while silent and time.monotonic() < deadline:
         time.sleep(0.005)
@@ -39,7 +38,7 @@ def collect(crew: Crew, children: Sequence[Child], patience: float) -> Dict[Chil
     deadline = time.monotonic() + patience
     while True:
         before = stacks
-        stacks = {c: parse(processes.read(files[c])[offsets[c] :]) for c in children}
+        stacks = {child: parse(crew.board.dump(child.number)) for child in children}
         if not silent or time.monotonic() > deadline or (stacks == before and all(stacks.values())):
             return stacks
         time.sleep(0.02)

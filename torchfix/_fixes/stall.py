@@ -14,6 +14,7 @@ from .crew import Crew
 
 LONG_WAIT = 5.0  # after which a Ctrl-C says where the worker was
 _GROUPS = 4  # of workers with one stack each, that a report shows in full
+_LINES = 8  # of workers that were cut short
 _STATES = {
     "S": "asleep",
     "D": "asleep in the kernel, likely on a disk or a network file system",
@@ -74,7 +75,8 @@ def _span(seconds: float) -> str:
 
 
 def say(crew: Crew, headline: str, facts: str) -> None:
-    with suppress(OSError, ValueError, AttributeError):  # stderr is closed, or None
+    # stderr is closed, or None, or the collector has called us from inside a write to it.
+    with suppress(OSError, ValueError, AttributeError, RuntimeError):
         sys.stderr.write(f"{prefix(crew)}{headline}\n{facts}\n")
         sys.stderr.flush()
 
@@ -95,11 +97,43 @@ def on_timeout(crew: Crew, error: BaseException) -> None:
                 error.args = (f"{error}\n{prefix(crew)}the state of the loader:\n{facts}",)
 
 
+def on_sigterm(crew: Crew) -> RuntimeError:
+    text = (
+        f"DataLoader has waited {_span(crew.waited_since_sigterm)} for a batch since SIGTERM. This "
+        "error gives the program time to save; the iterator can go on."
+    )
+    error = RuntimeError(text)
+    on_timeout(crew, error)
+    return error
+
+
+def note_cut_short(crew: Crew, child: Child, killed: bool) -> None:
+    """The grace is over. A worker that has left its loop loses nothing until it is killed."""
+    state, name = child.row[board.STATE], f"Worker {child.number} (pid {child.pid})"
+    if killed and state >= board.LEAVING:
+        crew.cut_short.append(f"  {name} was killed in its clean-up or its exit hooks.")
+    elif not killed and state == board.LOADING:
+        crew.cut_short.append(f"  {name} was loading {in_hand(crew, child)}.")
+    elif not killed and state == board.INITIALIZING:
+        crew.cut_short.append(f"  {name} was in its set-up.")
+
+
+def on_cut_short(crew: Crew) -> None:
+    lines, crew.cut_short = crew.cut_short, []
+    if lines:
+        more = [f"  And {len(lines) - _LINES} more."] if len(lines) > _LINES else []
+        advice = "  To let such work finish, raise TORCHFIX_GRACE_SECONDS."
+        headline = "DataLoader workers were stopped at the end of their grace."
+        say(crew, headline, "\n".join([*lines[:_LINES], *more, advice]))
+
+
 def describe(crew: Crew, patience: float, caller: Optional[int] = None) -> str:
     """The facts of a stall. Empty if a debugger is its cause."""
     if crew.starting is not None:
         lines = [f"  The main process is still starting worker {crew.starting}, by {crew.method}."]
         return "\n".join([*lines, *stacks.render(_stack_of(caller))])
+    if crew.released_at is not None:
+        return _describe_workers(crew, patience)
     if caller is not None and not _is_waiting(caller):
         lines = [
             "  The main process is stuck in the sampler, or in unpickling a batch; no worker is:"
@@ -141,9 +175,10 @@ def _culprit(crew: Crew, children: Sequence[Child]) -> Tuple[Child, List[str]]:
     busy = [child for child in children if child.row[board.STATE] != board.IDLE]
     # An idle worker may owe tasks for ever: those that came after its iterable had ended.
     candidates = [entry for entry in owed if entry[1] in busy] or owed
-    if not candidates:
+    if not candidates or crew.released_at is not None:
         child = (busy or children)[0]
-        return child, [f"  Worker {child.number} (pid {child.pid}) has yet to begin the epoch."]
+        step = "begin the epoch" if crew.released_at is None else "exit"
+        return child, [f"  Worker {child.number} (pid {child.pid}) has yet to {step}."]
     batch, child, task = candidates[0]
     text = f"  Worker {child.number} (pid {child.pid}) owes batch {batch}{samples(crew, task)}."
     if child.row[board.STATE] == board.LOADING:

@@ -1,196 +1,204 @@
-"""A worker's signal handling: it obeys the main process, and reports all else to it."""
+"""A worker's signal handling: it obeys the main process, and reports all else to it.
+
+We take only the signals that a job gets as a whole. A handler of the dataset's own stays, a signal
+that the worker sends to itself acts as on stock, and a process that it starts gets stock's set-up.
+"""
 
 import _signal  # type: ignore[import-not-found]
-import _thread
-import faulthandler
+import atexit
 import importlib
 import os
 import signal
 import sys
-import traceback
+import threading
 from contextlib import suppress
 from functools import partial
-from multiprocessing import connection
-from typing import Any, Dict, Tuple
+from multiprocessing import util
+from typing import Any, Callable, Dict, Iterable, List, Optional, Set, Tuple
 
-from .._base import board, processes, shield, signals
+from .._base import board, frames, signals, wakeup
 from .._base.board import ORDER, STATE
-
-ASK_STACK, ASK_UNWIND = b"s", b"u"
+from . import own_signals
 
 may_unwind = True  # until the loop is over
 _link: Any = None
 _row: Any = None
 _pid = 0
-_replaced: Dict[int, Any] = {}  # the handlers that a process would have here without workers
+_replaced: Dict[int, Tuple[Any, Any]] = {}  # stock's handler in Python, and its native action
 _published: Tuple[Any, ...] = ()
-_stack_file = -1
+_early: List[int] = []  # signals that came before there was a link to report them on
+_own: Set[int] = set()  # signals that this process is sending to itself
+_forking = threading.local()
 
 
-class Leave(BaseException):
-    """Unwinds a worker. Not an `Exception`, which datasets and torch would catch."""
+class Leave(KeyboardInterrupt):
+    """Unwinds a worker. Torch's loop returns on it, and datasets clean up as for a Ctrl-C."""
 
 
-def take_over(link: Any, row: Any) -> None:
-    global _link, _row, _pid
-    _link, _row, _pid = link, row, os.getpid()
-    follow = "worker" in link.fixes
-    signals.mask(signals.GROUP, block=follow)
-    row[STATE] = board.GUARDED
-    if not link.forked:
-        with suppress(OSError):
-            link.channel.send(b"\0")  # no signal: it wakes the keeper, to see that we have started
-    if hasattr(os, "fork"):
-        os.set_inheritable(link.channel.fileno(), False)  # spawn passes it inheritable
-    if follow:
-        # The main process does this too, for a spawned worker that is still importing.
-        processes.kill_on_hangup(link.lifeline, _pid)
-    sys.excepthook = _quiet(sys.excepthook)
+def begin(unblock: Iterable[int], is_datasets: Optional[Callable[[Any], bool]] = None) -> None:
+    """Put our handlers in, and unblock what the main process has blocked to start this one.
+
+    A spawned worker does this before it imports the program, whose subprocesses would otherwise
+    inherit the blocked signals.
+    """
+    global _pid
+    if _pid != os.getpid():
+        _pid = os.getpid()
+        signals.at_fork(_before_fork, _after_fork, _give_back)
+        atexit.register(_before_finalization)
+    for signum in signals.GROUP:
+        handler = _signal.getsignal(signum)
+        # Ignoring a signal is inherited by subprocesses. A native handler is faulthandler's, say.
+        stays = not (callable(handler) or signals.has_default_action(signum))
+        stays |= is_datasets is not None and is_datasets(getattr(handler, "__self__", None))
+        if signum == signal.SIGTERM or not stays:  # stock replaces any handler for SIGTERM
+            _replace(signum, _on_group_signal)
+    signals.mask(unblock, block=False)
+
+
+def connect(link: Any, row: Any) -> None:
+    """From here on signals are reported, and a handler that is installed is the dataset's."""
+    global _link, _row
+    _link, _row = link, row
+    if "worker" in link.fixes:
+        # This replaces asyncio's inherited descriptor, and reports even from inside native code.
+        wakeup.report_to(link.channel)
+        begin(link.unblock, link.layout.is_dataset if link.forked else None)
+        for signum in _early:
+            _report(signum if signum == signal.SIGINT else signum | board.CONFIRMED)
+        own_signals.watch(link.senders or own_signals.find(), _announce)
+
+
+def take_over(link: Any) -> None:
+    """Install the framework's handlers now, and never again, so that `worker_init_fn`'s win."""
+    global _pid
+    _pid = os.getpid()
+    if link.layout.native_handlers:
+        module, name = link.layout.native_handlers
+        getattr(importlib.import_module(module), name)()
+        if "worker" in link.fixes:
+            _replace(signal.SIGTERM, _on_group_signal)
+        setattr(sys.modules[module], name, lambda: None)
+    nudge = signals.NUDGE
+    if nudge and (callable(_signal.getsignal(nudge)) or signals.has_default_action(nudge)):
+        _replace(nudge, _on_nudge)
     if hasattr(sys, "unraisablehook"):
         sys.unraisablehook = partial(_ask_again, sys.unraisablehook)
-    _install_native_handlers(link)
-    if follow:
-        _follow_main(link)
-    if signals.NUDGE:
-        _replaced[signals.NUDGE] = signal.signal(signals.NUDGE, _on_nudge)
-    _thread.start_new_thread(_help, (link, row, _thread.get_ident()))
-    row[STATE] = board.INITIALIZING
-    signals.mask((*signals.GROUP, *signals.existing("SIGURG")), block=False)
 
 
-def step_down(link: Any, row: Any) -> None:
-    # A spawned worker's interpreter puts back the default action of each handler as it exits.
-    for signum in signals.GROUP:
-        if signal.getsignal(signum) is _on_group_signal:
-            signal.signal(signum, signal.SIG_IGN)
-    with suppress(ValueError):
-        signal.set_wakeup_fd(-1)
-    row[STATE] = board.DONE
+def _replace(signum: int, ours: Any) -> None:
+    action = signals.get_action(signum)
+    handler = _signal.signal(signum, ours)
+    if handler is not ours:
+        _replaced[signum] = handler, action
+    elif not signals.same_handler(action, signals.get_action(signum)):
+        _replaced[signum] = _replaced[signum][0], action  # a native one had gone in front of ours
+    if ours is _on_group_signal:
+        signals.restart_calls(signum, True)  # native code in a sample must not see EINTR
 
 
 def publish(row: Any) -> None:
     """Say which signals are still ours, so that `kill` works even while we are in native code."""
     global _published
     handlers = tuple(map(_signal.getsignal, signals.GROUP))
-    # Python 3.6 cannot stop a dataset's forked child from reporting its signals as ours.
-    if handlers != _published and hasattr(os, "register_at_fork"):
+    if handlers != _published:
         _published = handlers
         ours = (s for s, handler in zip(signals.GROUP, handlers) if handler is _on_group_signal)
         row[board.FOLLOWS] = sum(1 << signum for signum in ours)
 
 
-def _install_native_handlers(link: Any) -> None:
-    """Install the framework's now, and never again, so that ours and `worker_init_fn`'s win."""
-    global _stack_file
-    if link.stack_file:
-        with suppress(OSError):
-            _stack_file = os.open(link.stack_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-            faulthandler.disable()  # or `enable` would not put its handlers in front again
-    if link.layout.native_handlers:
-        module, name = link.layout.native_handlers
-        for signum in signals.GROUP:
-            _replaced[signum] = signal.getsignal(signum)
-        getattr(importlib.import_module(module), name)()
-        setattr(sys.modules[module], name, lambda: None)
-    if _stack_file >= 0:
-        faulthandler.enable(_stack_file, all_threads=True)
-        if signals.DUMP:
-            faulthandler.register(signals.DUMP, _stack_file, all_threads=True)
-
-
-def _follow_main(link: Any) -> None:
-    for signum in signals.GROUP:
-        # Not SIG_IGN unless the program has it so: the dataset's subprocesses would inherit that.
-        handler = signal.SIG_IGN if signum in link.ignored else _on_group_signal
-        _replaced[signum] = signal.signal(signum, handler)
-        if hasattr(signal, "siginterrupt") and callable(handler):
-            signal.siginterrupt(signum, False)  # native code in a sample must not see EINTR
-    # This replaces asyncio's inherited descriptor, and reports even from inside native code.
-    signal.set_wakeup_fd(link.channel.fileno())
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_give_back)
-
-
-def _give_back() -> None:
-    """In a process that the dataset has forked."""
-    if _link.channel.fileno() >= 0:
-        previous = signal.set_wakeup_fd(-1)
-        if previous != _link.channel.fileno():
-            signal.set_wakeup_fd(previous)
-        _link.channel.close()
-    for signum, handler in _replaced.items():
-        if signal.getsignal(signum) in (_on_group_signal, _on_nudge):
-            signal.signal(signum, signal.SIG_DFL if handler is None else handler)
+def _announce(signum: int) -> None:
+    """This process is about to send itself that signal."""
+    if os.getpid() != _pid or signum not in signals.GROUP:
+        return
+    if signum == signal.SIGINT:
+        _row[board.OWN_SIGINTS] += 1
+    if _signal.getsignal(signum) is _on_group_signal:
+        _own.add(signum)
+        handler, action = _replaced[signum]
+        if signum == signal.SIGTERM or not callable(handler):
+            signals.set_action(signum, action)  # it ends the process, also from native code
+        else:
+            signals.restart_calls(signum, False)
 
 
 def _on_group_signal(signum: int, frame: Any) -> None:
-    if os.getpid() != _pid:  # a dataset's forked child, on Python 3.6
+    if os.getpid() != _pid:  # a child that was forked behind Python's back
         _give_back()
         os.kill(os.getpid(), signum)
+    elif _link is None:
+        _early.append(signum)
     elif _row[ORDER]:
         _on_nudge(signum, frame)
+    elif signum in _own and callable(_replaced[signum][0]):
+        _own.discard(signum)
+        signals.restart_calls(signum, True)
+        _replaced[signum][0](signum, frame)
     else:
-        with suppress(OSError):
-            _link.channel.send(bytes([signum | board.CONFIRMED]))
+        _report(signum | board.CONFIRMED)
+
+
+def _report(byte: int) -> None:
+    with suppress(OSError):
+        _link.channel.send(bytes([byte]))
 
 
 def _on_nudge(signum: int, frame: Any) -> None:
-    order = _row[ORDER]
-    if not order or os.getpid() != _pid:
-        return
-    if order != board.UNWIND:
-        signal.signal(order, signal.SIG_DFL)
+    order = _row[ORDER] if os.getpid() == _pid else 0
+    if not order:
+        if callable(_replaced[signum][0]):
+            _replaced[signum][0](signum, frame)
+    elif order != board.UNWIND:
+        _signal.signal(order, _signal.SIG_DFL)
         os.kill(_pid, order)
     # If this is a bad moment, the main process will ask again.
-    elif _row[STATE] in (board.INITIALIZING, board.IDLE, board.LOADING) and _can_raise(frame):
-        _row[STATE] = board.LEAVING
-        raise Leave
-
-
-def _can_raise(frame: Any) -> bool:
-    """False inside a finalizer or weak reference's callback, which would print it and go on."""
-    return may_unwind and not any(
-        each.f_code.co_name in ("__del__", "cb")  # importlib's callback
-        or each.f_globals.get("__name__") in ("weakref", "_weakrefset")
-        for each, _ in traceback.walk_stack(frame)
-    )
+    elif may_unwind and _row[STATE] in (board.INITIALIZING, board.IDLE, board.LOADING):
+        if not frames.in_finalizer(frame):
+            _row[STATE] = board.LEAVING
+            raise Leave
 
 
 def _ask_again(unraisablehook: Any, lost: Any) -> None:
-    """Leave has landed in a callback that `_can_raise` does not know."""
+    """Leave has landed in a callback that `in_finalizer` does not know."""
     if lost.exc_type is Leave:
         _row[STATE] = board.LOADING
     else:
         unraisablehook(lost)
 
 
-def _help(link: Any, row: Any, main: int) -> None:
-    """The helper thread. It sleeps until it is asked, or until the main process has gone."""
-    signals.mask((*signals.GROUP, *signals.existing("SIGURG", "SIGALRM")), block=True)
-    row[board.HELPER] = processes.thread_id()
-    watched = [link.channel, link.lifeline] if "worker" in link.fixes else [link.channel]
-    with suppress(OSError, ValueError):
-        while link.lifeline not in connection.wait(watched):
-            requests = link.channel.recv(64)
-            if not requests:
-                break
-            if ASK_STACK in requests and _stack_file >= 0:
-                # With the GIL in hand this is safe, and no system call of the sample's sees it.
-                faulthandler.dump_traceback(_stack_file, all_threads=True)
-                row[board.DUMPS] += 1
-            if ASK_UNWIND in requests:
-                shield.send_to_thread(main, signal.SIGINT)
-    if "worker" in link.fixes and connection.wait([link.lifeline], 1):
-        os._exit(1)
+def _before_fork() -> None:
+    # Python would drop a signal that reaches the new child before `_give_back` has run, and
+    # report it as the worker's.
+    _forking.blocked = signals.unblocked(signals.GROUP)
+    signals.mask(_forking.blocked, block=True)
 
 
-def _quiet(excepthook: Any) -> Any:
-    """multiprocessing prints a traceback when we stop fetching a tensor halfway."""
+def _after_fork() -> None:
+    signals.mask(vars(_forking).pop("blocked", ()), block=False)
 
-    def hook(kind: Any, error: BaseException, trace: Any) -> None:
-        module = trace and trace.tb_frame.f_globals.get("__name__")
-        hung_up = isinstance(error, (OSError, EOFError))
-        if not (hung_up and module == "multiprocessing.resource_sharer"):
-            excepthook(kind, error, trace)
 
-    return hook
+def _give_back() -> None:
+    """In a process that the dataset has forked."""
+    if _link is not None and _link.channel.fileno() >= 0:
+        previous = signal.set_wakeup_fd(-1)
+        if previous != _link.channel.fileno():
+            signal.set_wakeup_fd(previous)
+        _link.channel.close()
+    for signum, (handler, action) in _replaced.items():
+        if _signal.getsignal(signum) in (_on_group_signal, _on_nudge):
+            _signal.signal(signum, _signal.SIG_DFL if handler is None else handler)
+            signals.set_action(signum, action)
+    _after_fork()
+
+
+def _before_finalization() -> None:
+    """A spawned worker's interpreter puts back the default action of each handler as it exits."""
+    if os.getpid() != _pid:
+        return
+    # From Python 3.13 the exit hooks would come after this, and their subprocesses would inherit
+    # the ignored signals.
+    util._exit_function()  # type: ignore[attr-defined]
+    for signum in signals.GROUP:
+        if _signal.getsignal(signum) is _on_group_signal:
+            _signal.signal(signum, _signal.SIG_IGN)
+    signal.set_wakeup_fd(-1)

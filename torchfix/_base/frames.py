@@ -1,0 +1,50 @@
+"""What a stack can tell of the code that a signal has interrupted."""
+
+import dis
+import os
+import signal
+import traceback
+from functools import lru_cache
+from types import CodeType, FrameType
+from typing import Optional
+
+_PACKAGES = ("torchfix", "torch", "torchdata", "mxnet", "wrapt")
+_STANDARD = (os.path.dirname(os.__file__), "<frozen ")
+# The instructions of `try` and `with`, before and from Python 3.11.
+_CATCHING = {"SETUP_EXCEPT", "SETUP_FINALLY", "SETUP_WITH", "PUSH_EXC_INFO"}
+_FINALIZERS = ("__del__", "_until_dropped", "cb")  # the last is importlib's callback
+
+
+def in_finalizer(frame: Optional[FrameType]) -> bool:
+    """Whether an exception would be printed and dropped, as far as the frames show that."""
+    return frame is not None and any(
+        each.f_code.co_name in _FINALIZERS
+        or each.f_globals.get("__name__") in ("weakref", "_weakrefset")
+        for each, _ in traceback.walk_stack(frame)
+    )
+
+
+def program_may_catch(frame: Optional[FrameType], signum: int, below: CodeType) -> bool:
+    """Whether the program's own code, called from `below`, may expect this signal's exception.
+
+    That is a sampler which gives a query a time limit. Most `try` blocks are not meant for a
+    Ctrl-C, so for SIGINT the function must name `KeyboardInterrupt`.
+    """
+    while frame is not None and frame.f_code is not below:
+        code = frame.f_code
+        if _is_programs(frame) and _catches(code):
+            if signum != signal.SIGINT or "KeyboardInterrupt" in code.co_names:
+                return True
+        frame = frame.f_back
+    return False
+
+
+def _is_programs(frame: FrameType) -> bool:
+    file, package = frame.f_code.co_filename, str(frame.f_globals.get("__name__")).partition(".")[0]
+    is_standard = file.startswith(_STANDARD) and "-packages" not in file
+    return package not in _PACKAGES and not is_standard
+
+
+@lru_cache(maxsize=64)
+def _catches(code: CodeType) -> bool:
+    return any(instruction.opname in _CATCHING for instruction in dis.get_instructions(code))

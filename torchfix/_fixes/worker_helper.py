@@ -1,0 +1,42 @@
+"""A worker's helper thread. It sleeps until it is asked, or until the main process has gone."""
+
+import _thread
+import faulthandler
+import os
+import signal
+from contextlib import suppress
+from multiprocessing import connection
+from typing import Any
+
+from .._base import board, processes, shield, signals
+
+ASK_STACK, ASK_UNWIND = b"s", b"u"
+
+
+def start(link: Any, row: Any) -> None:
+    if "stall_report" in link.fixes:
+        file = link.slot.rewind()
+        faulthandler.disable()  # or `enable` would not put its handlers in front again
+        faulthandler.enable(file, all_threads=True)
+        if signals.DUMP:
+            faulthandler.register(signals.DUMP, file, all_threads=True)
+    with signals.blocked(signals.ASYNCHRONOUS - {signals.DUMP}):
+        _thread.start_new_thread(_help, (link, row, _thread.get_ident()))
+
+
+def _help(link: Any, row: Any, main: int) -> None:
+    row[board.HELPER] = processes.thread_id()
+    watched = [link.channel, link.lifeline] if "worker" in link.fixes else [link.channel]
+    with suppress(OSError, ValueError):
+        while link.lifeline not in connection.wait(watched):
+            requests = link.channel.recv(64)
+            if not requests:
+                break
+            if ASK_STACK in requests:
+                # With the GIL in hand this is safe, and no system call of the sample's sees it.
+                faulthandler.dump_traceback(link.slot.rewind(), all_threads=True)
+                row[board.DUMPS] += 1
+            if ASK_UNWIND in requests:
+                shield.send_to_thread(main, signal.SIGINT)
+    if "worker" in link.fixes and connection.wait([link.lifeline], 1):
+        os._exit(1)
