@@ -66,10 +66,18 @@ frameworks:
   row: torch-2.13.0
   versions:
     accelerate: "1.16.0"
+    datasets: "5.2.0"
+    fastai: "2.8.12"
+    gevent: "26.9.0"
+    h5py: "3.16.0"
     ipykernel: "7.4.0"
     lightning: "2.6.6"
+    litdata: "0.2.76"
+    monai: "1.6.2"
+    timm: "1.0.32"
     torchdata: "0.11.0"
     transformers: "5.27.1"
+    webdataset: "1.0.2"
 
 # `./dev matrix` writes everything below this line.
 results:

@@ -94,7 +94,7 @@ for name in ROWS:
 
 @nox.session(python=interpreter(FRAMEWORKS["row"]))
 def frameworks(session: nox.Session) -> None:
-    """Run the tests with Lightning, Hugging Face, torchrun, Jupyter and torchdata."""
+    """Run the tests with the frameworks that compat_matrix.yaml lists."""
     install(session, FRAMEWORKS["row"], *map("==".join, FRAMEWORKS["versions"].items()))
     session.run("pytest", "-m", "frameworks", *session.posargs)
 

@@ -3,12 +3,16 @@
 import os
 import re
 from contextlib import ExitStack, closing
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 from torchfix._doctor.harness import Job, Launcher
+
+pytest.register_assert_rewrite("parity")
+import parity  # noqa: E402
 
 HAS_TORCH = find_spec("torch") is not None
 collect_ignore = [
@@ -36,7 +40,7 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             item.add_marker(pytest.mark.xfail(reason="its fix is off"))
     for item in items:
-        if item.get_closest_marker("job"):
+        if item.get_closest_marker("job") or item.get_closest_marker("parity"):
             item.fixturenames.append("launch")
 
 
@@ -83,15 +87,19 @@ def execute(watch):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
-    marker = pyfuncitem.get_closest_marker("job")
+    marker = pyfuncitem.get_closest_marker("job") or pyfuncitem.get_closest_marker("parity")
     if marker is None:
         return None
     code = pyfuncitem.obj.__code__
     args = [pyfuncitem.funcargs[name] for name in code.co_varnames[: code.co_argcount]]
-    env = dict(marker.kwargs)
-    says = env.pop("says", "")
-    job = pyfuncitem.funcargs["launch"](pyfuncitem.obj, *args, **env)
-    job.finish(limit=marker.args[0] if marker.args else 0)
+    launch = partial(pyfuncitem.funcargs["launch"], pyfuncitem.obj, *args)
+    (run_job if marker.name == "job" else parity.compare)(launch, *marker.args, **marker.kwargs)
+    return True
+
+
+def run_job(launch, limit=0, says="", **env):
+    job = launch(**env)
+    job.finish(limit=limit)
     # A message's first line stands at the margin, and its details are indented.
     assert set(re.findall(r"(?m)^\S.*", job.stderr)) == ({says} if says else set())
-    return True
+    assert says or not job.stderr

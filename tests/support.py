@@ -3,6 +3,7 @@
 import functools
 import inspect
 import multiprocessing
+import operator
 import os
 import signal
 import threading
@@ -13,16 +14,20 @@ import torch
 
 from torchfix._doctor import parts
 from torchfix._doctor.harness import Job, is_running
-from torchfix._doctor.parts import index_of, say
+from torchfix._doctor.parts import Samples, index_of, loader, say
 
 RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
 OPTIONS = set(inspect.signature(torch.utils.data.DataLoader.__init__).parameters)
 Iterable = getattr(torch.utils.data, "IterableDataset", object)
 
+MODULE = torch.utils.data.dataloader
+ITERATOR = getattr(MODULE, "_MultiProcessingDataLoaderIter", None) or MODULE._DataLoaderIter
+
 persistent = pytest.mark.skipif("persistent_workers" not in OPTIONS, reason="needs torch 1.7")
 iterable = pytest.mark.skipif(Iterable is object, reason="needs torch 1.2")
 fix = pytest.mark.fix
 job = pytest.mark.job
+parity = pytest.mark.parity
 CUT_SHORT = "torchfix: DataLoader workers were stopped at the end of their grace."
 
 PROMPT = 4.0  # seconds: less than the grace, and than torch's own time-outs
@@ -43,6 +48,22 @@ class Stream(Iterable):
                 yield torch.full((4,), float(index))
         finally:
             say("closed")
+
+
+class Calls(Samples):
+    """Sample i is what `function(i)` returns."""
+
+    def __init__(self, size, function):
+        self.size, self.function = size, function
+
+    def __getitem__(self, index):
+        return self.function(index)
+
+
+def results(function, size=1, **options):
+    """What `function` returns in a worker, for each index."""
+    options = {"num_workers": 1, "collate_fn": operator.itemgetter(0), **options}
+    return list(loader(Calls(size, function), **options))
 
 
 def indices(batches):

@@ -1,13 +1,12 @@
 """Promise 12, the four functions, and the settings."""
 
 import json
-import os
 import sys
 import warnings
 
 import pytest
 import torch
-from support import all_gone, ctrl_c, indices, job, persistent, take
+from support import ITERATOR, all_gone, ctrl_c, indices, job, persistent, take
 
 import torchfix
 from torchfix import _patching
@@ -16,8 +15,6 @@ from torchfix._base import settings
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader
 
-MODULE = torch.utils.data.dataloader
-ITERATOR = getattr(MODULE, "_MultiProcessingDataLoaderIter", None) or MODULE._DataLoaderIter
 CHECK = """
 from torch.utils.data import DataLoader
 assert torchfix.status()["frameworks"]["torch"]["on"]
@@ -62,18 +59,21 @@ def test_without_torch_it_loads_next_to_nothing(execute):
 
 @job
 def test_disable_undoes_every_patch_and_running_iterators_finish_as_they_began():
+    torchfix.disable()
+    stock_class = dict(vars(ITERATOR))
+    torchfix.enable()
     batches = iter(loader(Samples(12)))
     seen, patches = take(batches, 2), list(_patching._patches)
     torchfix.disable()
     torchfix.disable()
     assert not any(vars(owner).get(name) is ours for owner, name, _, ours in patches)
-    assert not any(hasattr(value, "__wrapped__") for value in vars(ITERATOR).values())
+    assert dict(vars(ITERATOR)) == stock_class
     assert not torchfix.status()["enabled"]
     ctrl_c()
     assert seen + indices(batches) == list(range(12))
     all_gone()
     stock = iter(loader(Samples(4)))
-    assert type(stock) is ITERATOR
+    assert "_torchfix" not in vars(stock)
     torchfix.enable()
     torchfix.enable()
     assert indices(stock) == indices(loader(Samples(4))) == [0, 1, 2, 3]

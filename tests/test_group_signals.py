@@ -3,8 +3,8 @@
 import asyncio
 import os
 import signal
-import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -68,6 +68,48 @@ def test_an_asyncio_handler_runs_once():
     assert said("handler") == 1
 
 
+def preempt(batches):
+    """A group's SIGTERM while both workers are in a sample, and then a wait for a batch."""
+    until(lambda: said("busy") == 2)
+    os.killpg(0, signal.SIGTERM)
+    with pytest.raises(RuntimeError, match="(?s)since SIGTERM.*owes batch 0.*in (_gated|blocked)"):
+        next(batches)
+
+
+@fix("worker")
+@job(TORCHFIX_GRACE_SECONDS="0.2")
+@pytest.mark.parametrize("pin", [False, True])
+def test_after_a_handled_sigterm_a_long_wait_raises_and_the_iterator_goes_on(pin):
+    parts.allow_pinning()
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    batches = iter(loader(Samples(8, gated()), pin_memory=pin))
+    preempt(batches)
+    allow()
+    assert indices(batches) == list(range(8))
+
+
+@fix("worker")
+@job(TORCHFIX_GRACE_SECONDS="0.2")  # and so no message about the end of the grace
+def test_after_that_error_leaving_the_loop_skips_the_grace():
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    preempt(iter(loader(Samples(work=parts.blocked))))
+
+
+@job(TORCHFIX_GRACE_SECONDS="0.1")
+@pytest.mark.parametrize("why", ["ignored", "main only", "the dataset's", "long ago"])
+def test_a_sigterm_that_would_not_trap_the_program_sets_no_limit(why):
+    signal.signal(signal.SIGTERM, signal.SIG_IGN if why == "ignored" else lambda *_: None)
+    init = own_handler if why == "the dataset's" else None
+    batches = iter(loader(Samples(4, gated()), worker_init_fn=init))
+    until(lambda: said("busy") == 2)
+    os.kill(os.getpid() if why == "main only" else 0, signal.SIGTERM)
+    if why == "long ago":
+        time.sleep(0.3)
+        batches._torchfix.sigterm_at -= 60
+    threading.Timer(1, allow).start()
+    assert indices(batches) == list(range(4))
+
+
 def own_handler(worker_id):
     signal.signal(signal.SIGTERM, lambda *_: say("own"))
 
@@ -101,24 +143,6 @@ def test_kill_ends_one_worker_if_the_program_has_no_handler():
     when(lambda: said("busy"), os.kill, workers_of(batches)[0].pid, signal.SIGTERM)
     with pytest.raises(RuntimeError, match="is killed by signal: Terminated.*exited unexpectedly"):
         next(batches)
-
-
-class Subprocesses(Samples):
-    def __getitem__(self, index):
-        status = subprocess.check_output(["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"])
-        child = os.fork()
-        if child == 0:
-            os.kill(os.getpid(), signal.SIGTERM)
-            time.sleep(PROMPT)
-            os._exit(0)
-        return f"{status} {os.waitpid(child, 0)[1]}"
-
-
-@job(PYTHONWARNINGS="ignore")
-def test_a_datasets_subprocesses_see_the_signals_that_they_would_without_workers():
-    parts.warnings.simplefilter("ignore", DeprecationWarning)  # for its own fork beside threads
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # as under nohup
-    assert list(loader(Subprocesses(4))) == list(loader(Subprocesses(4), num_workers=0))
 
 
 @job

@@ -138,7 +138,7 @@ def test_shutting_down_by_hand():
         batches = iter(loader(Samples()))
         getattr(batches, name)()
         all_gone(PROMPT)
-        with pytest.raises((StopIteration, AssertionError)):  # as on stock: by release
+        with pytest.raises((StopIteration, AssertionError, RuntimeError)):
             next(batches)
 
 

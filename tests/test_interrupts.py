@@ -269,6 +269,7 @@ def test_the_programs_signal_set_up_is_untouched():
     with open("dump", "w") as dump:
         faulthandler.register(signal.SIGINT, dump, chain=True)  # a native handler before Python's
         signal.signal(signal.SIGTERM, print)
+        list(loader(Samples(1)))  # torch installs its handler for SIGCHLD
         before = [signal.getsignal(signum) for signum in range(1, 32)]
         for _ in loader(Samples(4)):
             assert [signal.getsignal(signum) for signum in range(1, 32)] == before

@@ -32,13 +32,14 @@ _plain: Any = None  # those words as `signal.signal` leaves them
 
 # Only the main thread changes any of this.
 _owners: List[object] = []  # one for each `run` under way, outermost first
-_seen: Tuple[Any, ...] = ()  # the handlers at the latest `run`
-_relays: List["_Relay"] = []  # one for each of those that is a function
+# Each signal that had a handler at the latest `run`, and whether that was Python's own for SIGINT.
+# Keeping the handlers would keep the program's objects, and its files open at exit.
+_seen: Dict[int, bool] = {}
 _swapped: List["_Relay"] = []  # the relays that are in place now
 _pending: Dict[int, Callable[..., Any]] = {}
 _timer: Optional["_Timer"] = None
 _safe = False
-_former: Dict[int, Tuple[Any, float]] = {}  # each signal's earlier handler, and when it went
+_former: Dict[int, Tuple[bool, float]] = {}  # earlier entries of `_seen`, and when they went
 _owed: List[BaseException] = []  # what `raise_soon` has yet to raise
 _torn_by = 0  # the id of the exception that a handler has last raised outside a safe point
 
@@ -107,22 +108,19 @@ def ctrl_c_raises() -> bool:
     """Whether a SIGINT that came just now meant `KeyboardInterrupt`. Any thread may ask."""
     handler = _signal.getsignal(_SIGINT)
     if not callable(handler):
-        handler = _recent_handler(_SIGINT)
+        return bool(_recent_handler(_SIGINT))
     if isinstance(handler, _Relay):
         handler = handler.handler
     return handler is signal.default_int_handler
 
 
-def _recent_handler(signum: int) -> Any:
+def _recent_handler(signum: int) -> Optional[bool]:
     """A program often takes its handler down on a signal, before a worker tells us of that signal.
 
     Some restore the default for a second one. Lightning and ipykernel go on to ignore SIGINT.
     """
-    for relay in _relays:
-        if relay.signum == signum:
-            return relay.handler
-    handler, until = _former.get(signum, (None, 0.0))
-    return handler if time.monotonic() - until < 1 else None
+    entry, until = _former.get(signum, (None, 0.0))
+    return _seen.get(signum, entry if time.monotonic() - until < 1 else None)
 
 
 def runs_handler(frame: Any) -> bool:
@@ -220,27 +218,21 @@ def _start_thread(function: Callable[..., None], *args: Any) -> None:
 
 
 def _swap() -> None:
-    if tuple(map(_signal.getsignal, _WATCHED)) != _seen:
-        _make_relays()
-    for relay in _relays:
-        signum, action = relay.signum, relay.action
-        if _sigaction:
-            _sigaction(signum, None, action)
-            relay.is_special = _essence(action) != _plain
-        _swapped.append(relay)
-        relay.install(relay)
-
-
-def _make_relays() -> None:
-    global _seen, _relays
-    for relay in _relays:
-        _former[relay.signum] = relay.handler, time.monotonic()
-    seen, relays = tuple(map(_signal.getsignal, _WATCHED)), []
-    for signum, handler in zip(_WATCHED, seen):
+    global _seen
+    seen = {}
+    for signum in _WATCHED:
+        handler = _signal.getsignal(signum)
         if callable(handler):
-            relays.append(_Relay(signum, handler.handler if type(handler) is _Relay else handler))
-    _relays = relays
-    _seen = seen
+            relay = _Relay(signum, handler.handler if type(handler) is _Relay else handler)
+            seen[signum] = relay.handler is signal.default_int_handler
+            if _sigaction:
+                _sigaction(signum, None, relay.action)
+                relay.is_special = _essence(relay.action) != _plain
+            _swapped.append(relay)
+            relay.install(relay)
+    if seen != _seen:
+        _former.update({signum: (entry, time.monotonic()) for signum, entry in _seen.items()})
+        _seen = seen
 
 
 def _restore() -> None:
@@ -312,28 +304,34 @@ def _deliver(frame: Any) -> None:
 
 
 def raise_soon(error: BaseException) -> None:
-    """Raise what a finalizer has caught from a handler, once no finalizer is running."""
+    """Raise what a finalizer has caught from a handler, once no finalizer is running.
+
+    The object's last finalizer says when, with a `reminder`. A thread does if there is none.
+    """
 
     def deliver(signum: int, frame: Any) -> None:
         if frames.in_finalizer(frame):
-            return _start_thread(send, _thread.get_ident(), signum)
+            return _start_thread(send, _thread.get_ident(), signum, 0.001)
         _signal.signal(signum, _signal.SIG_DFL)
         _owed.clear()
-        raise error.with_traceback(None)
+        raise error
 
-    def send(main: int, signum: int) -> None:
-        time.sleep(0.001)
+    sleep = time.sleep  # Python 3.6 can start the thread after it has cleared this module
+
+    def send(main: int, signum: int, delay: float) -> None:
+        sleep(delay)
         send_to_thread(main, signum)
 
-    error.__context__ = None  # the finalizer's own GeneratorExit
+    # The frames would keep the dying object, and the context is the finalizer's GeneratorExit.
+    error.__traceback__ = error.__context__ = None
     if _owed:
         return  # two interrupts in quick succession merge, as signals do
     if signals.NUDGE and signals.has_default_action(signals.NUDGE):
         _signal.signal(signals.NUDGE, _Relay(signals.NUDGE, deliver))
         _owed.append(error)
-        _start_thread(send, _thread.get_ident(), signals.NUDGE)
+        _start_thread(send, _thread.get_ident(), signals.NUDGE, PATIENCE)
     elif isinstance(error, KeyboardInterrupt):
-        _start_thread(send, _thread.get_ident(), _SIGINT)
+        _start_thread(send, _thread.get_ident(), _SIGINT, 0.001)
     else:
         raise error
 
@@ -341,7 +339,7 @@ def raise_soon(error: BaseException) -> None:
 def reminder() -> object:
     """For a finalizer to return. Freeing it signals this thread, with no bytecode run meanwhile.
 
-    So what `raise_soon` owes is raised at the program's next line, not a millisecond later.
+    So what `raise_soon` owes is raised at the program's next line.
     """
     if not (_owed and signals.libc and on_main_thread()):
         return None

@@ -27,11 +27,12 @@ ASYNCHRONOUS = {*range(1, 32), *range(getattr(signal, "SIGRTMIN", 32), signal.NS
 )
 
 libc: Any = ctypes.PyDLL(None) if os.name == "posix" else None
+_Action = ctypes.c_size_t * 64
 
 
 def new_action() -> Any:
     """Room for any platform's `struct sigaction`. Its first word is the handler."""
-    return (ctypes.c_size_t * 64)()
+    return _Action()
 
 
 def get_action(signum: int) -> Any:

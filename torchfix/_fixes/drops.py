@@ -6,6 +6,7 @@ exception. A suspended generator is already inside its `try` when it is closed.
 
 import os
 import sys
+from functools import partial
 from operator import attrgetter
 from typing import Any, Callable, Generator, List, Optional
 
@@ -29,10 +30,10 @@ class Finalizer(property):
 def stop_when_dropped(owner: Any, crew: Crew, instead_of_del: bool) -> None:
     attributes = {k: v for k, v in vars(owner).items() if k not in (ATTRIBUTE, "_torchfix_guard")}
     if instead_of_del:
-        attributes[ATTRIBUTE] = _guard([crew]).close
+        attributes[ATTRIBUTE] = _guard([crew], is_last=False).close
     # This one comes last in the dictionary, so the crew's processes, threads and queues, which
     # have finalizers of their own, are freed inside its `try` too.
-    attributes["_torchfix_guard"] = _guard([crew, *crew.parts])
+    attributes["_torchfix_guard"] = _guard([crew, *crew.parts], is_last=True)
     object.__setattr__(owner, "__dict__", attributes)
 
 
@@ -46,13 +47,13 @@ def finalize(original: Callable[[], None]) -> None:
         shield.raise_soon(error)
 
 
-def _guard(held: List[Any]) -> Generator[None, None, object]:
-    guard = _until_dropped(held, sys.is_finalizing)
+def _guard(held: List[Any], is_last: bool) -> Generator[None, None, object]:
+    guard = _until_dropped(partial(_drop, held, is_last), sys.is_finalizing)
     next(guard)
     return guard
 
 
-def _until_dropped(held: List[Any], too_late: Callable[[], bool]) -> Generator[None, None, object]:
+def _until_dropped(drop: Any, too_late: Callable[[], bool]) -> Generator[None, None, object]:
     # A handler can raise before the shield is up, or as it comes down. A loop would have a gap
     # between its rounds, so there is one `try` for each of two signals in quick succession.
     # Each branch returns where it is: Python 3.11 puts a shared exit outside every `try`.
@@ -62,18 +63,19 @@ def _until_dropped(held: List[Any], too_late: Callable[[], bool]) -> Generator[N
                 yield
             except GeneratorExit:
                 # At exit the workers have gone, and this module's globals may have gone too.
-                return too_late() or shield.run(None, _drop, held, None)
+                return too_late() or shield.run(None, drop, None)
         except BaseException as error:
-            return shield.run(None, _drop, held, error)
+            return shield.run(None, drop, error)
     except BaseException as error:
-        return _drop(held, error)
+        return drop(error)
     return None
 
 
-def _drop(held: List[Any], caught: Optional[BaseException]) -> object:
+def _drop(held: List[Any], is_last: bool, caught: Optional[BaseException]) -> object:
     if caught is not None:
         shield.raise_soon(caught)
     if held and held[0].pid == os.getpid():
         leaving.stop_all(held[:1], None)
     held.clear()
-    return shield.reminder()
+    # Raised any earlier, it could land in the closing of the sampler's generator.
+    return shield.reminder() if is_last else None

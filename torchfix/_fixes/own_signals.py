@@ -23,6 +23,7 @@ _SENDERS = {
     )
     if hasattr(module, name)
 }
+_globals_of = vars(ModuleType)["__dict__"].__get__  # `vars` would load a lazy module
 Binding = Tuple[Dict[str, Any], str]  # a module's globals, and a name in them
 
 
@@ -34,7 +35,7 @@ def find() -> List[Binding]:
     found = []
     for module in list(sys.modules.values()):
         if issubclass(type(module), ModuleType):
-            names = ModuleType.__getattribute__(module, "__dict__")  # loads no lazy module
+            names = _globals_of(module)
             for name in _SENDERS:
                 if name in names and names[name] is _SENDERS[name]:
                     found.append((names, name))

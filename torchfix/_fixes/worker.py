@@ -5,6 +5,7 @@ import gc
 import io
 import os
 import sys
+import threading
 import time
 from contextlib import suppress
 from multiprocessing import current_process, util
@@ -126,12 +127,15 @@ def _shorten_finalization() -> None:
 
 def _noting(get_temp_dir: Callable[[], str], row: Any) -> Callable[[], str]:
     """Have the main process remove the folder that multiprocessing makes for a worker's socket."""
-    pid = os.getpid()
+    pid, lock = os.getpid(), threading.RLock()
+    # The last exit hook. Or the worker could exit while its feeder thread is making the folder.
+    util.Finalize(None, lock.acquire, exitpriority=-(2**31))
 
     def noting() -> str:
-        inherited = current_process()._config.get("tempdir")  # type: ignore[attr-defined]
-        folder = get_temp_dir()
-        if not inherited and os.getpid() == pid:
+        if os.getpid() != pid or current_process()._config.get("tempdir"):  # type: ignore[attr-defined]
+            return get_temp_dir()
+        with lock:
+            folder = get_temp_dir()
             board.write_folder(row, folder)
         return folder
 

@@ -186,7 +186,8 @@ def _give_back() -> None:
         _link.channel.close()
     for signum, (handler, action) in _replaced.items():
         if _signal.getsignal(signum) in (_on_group_signal, _on_nudge):
-            _signal.signal(signum, _signal.SIG_DFL if handler is None else handler)
+            # Never by way of SIG_IGN, which would discard a SIGTERM that is already pending.
+            _signal.signal(signum, handler if callable(handler) else _signal.SIG_DFL)
             signals.set_action(signum, action)
     _after_fork()
 

@@ -1,17 +1,20 @@
-"""With no signal, batches, order, seeds, exceptions and warnings are those of stock torch."""
+"""Seeded loaders, datasets and ways to leave a loop, on stock torch and with torchfix."""
 
+import multiprocessing
+import os
 import random
 import sys
 import warnings
+from contextlib import suppress
 
 import pytest
 import torch
-from support import OPTIONS, RELEASE, Iterable, job
+from support import OPTIONS, RELEASE, Iterable, job, parity, workers_of
 
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader, say
 
-CASES = 24
+CASES = 16  # for each seed
 
 
 def noisy(index, bad, seeded):
@@ -27,6 +30,12 @@ class Noisy(Samples):
 
     def __getitem__(self, index):
         return noisy(index, self.bad, self.seeded)
+
+
+class NoisyBatches(Noisy):
+    def __getitems__(self, batch):
+        assert type(batch) is list
+        return [self[index] for index in batch]
 
 
 class NoisyStream(Iterable):
@@ -52,7 +61,8 @@ def draw(rng):
         "persistent_workers": rng.random() < 0.5,
         "pin_memory": rng.random() < 0.4,
     }
-    kind = rng.choice(["map", "subset", "stream", "unbatched"][: 2 if Iterable is object else 4])
+    kinds = ["map", "subset", "nested", "batched", "stream", "unbatched"]
+    kind = rng.choice(kinds[:4] if Iterable is object else kinds)
     if kind == "stream":
         options.update(shuffle=False, in_order=True)
     if kind == "unbatched":
@@ -63,50 +73,73 @@ def draw(rng):
     return kind, {name: value for name, value in options.items() if name in OPTIONS}
 
 
-def epoch(batches, limit):
-    outcomes, iterator = [], iter(batches)
-    while len(outcomes) != limit:
+def note_exit(worker_id):
+    multiprocessing.util.Finalize(None, os.mkdir, [f"exit-{worker_id}"], exitpriority=0)
+
+
+def epoch(batches, way):
+    """The batches and errors of one pass, and what the program finds on the line after it."""
+    outcomes, held = [], [iter(batches)]
+    workers = workers_of(held[0])
+    if way in ("break", "exception"):
+        with suppress(KeyError, ZeroDivisionError):
+            for batch in held.pop():
+                outcomes.append(repr(batch.tolist()))
+                assert way == "break" or 1 / 0
+                break
+    while held and (way == "end" or not outcomes):
         try:
-            outcomes.append(repr(next(iterator).tolist()))
+            outcomes.append(repr(next(held[0]).tolist()))
         except StopIteration:
             break
         except Exception as error:
             outcomes.append(f"{type(error).__name__}: {str(error).split('Worker')[0][-40:]}")
-    return outcomes
+    if way == "method":
+        held[0]._shutdown_workers()
+    if way == "del":
+        held.clear()
+    exits = sorted(name for name in os.listdir(".") if name.startswith("exit-"))
+    for name in exits:
+        os.rmdir(name)
+    return outcomes, [worker.exitcode for worker in workers], exits
 
 
-def run_cases():
+@parity(120)
+@pytest.mark.parametrize("seed", range(3))
+def test_random_loaders(seed):
     parts.allow_pinning()
-    for case in range(CASES):
+    for case in range(seed * CASES, (seed + 1) * CASES):
         rng = random.Random(case)
         kind, options = draw(rng)
-        in_order = options.get("in_order", True)
+        in_order, persists = options.get("in_order", True), options.get("persistent_workers")
+        way = rng.choice(["end", "break", "exception", "del", "method"][: 4 if persists else 5])
+        way = way if in_order else "end"
         size = rng.randint(3, 14)
-        dataset = (NoisyStream if kind == "stream" else Noisy)(size, rng.randint(0, 40), in_order)
-        if kind == "subset":
+        # On stock, a kept traceback of the dataset's error would keep the workers.
+        bad = -1 if way != "end" else rng.randint(0, 20)
+        dataset = {"stream": NoisyStream, "batched": NoisyBatches}.get(kind, Noisy)
+        dataset = dataset(size, bad, in_order)
+        if kind == "nested":
+            dataset = torch.utils.data.Subset(dataset, range(size))
+            dataset = torch.utils.data.Subset(dataset + dataset, range(size + 2))
+        if kind in ("subset", "nested", "batched"):
             dataset = torch.utils.data.Subset(dataset, range(1, size))
-        # A persistent loader's next epoch depends on what its workers did after a `break`.
-        limit = 1 if options.get("persistent_workers") and in_order and case % 2 else None
         torch.manual_seed(case)
         random.seed(case)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
-            batches = loader(dataset, worker_init_fn=None, **options)
+            batches = loader(dataset, worker_init_fn=note_exit, **options)
             if hasattr(batches, "_IterableDataset_len_called"):
                 len(batches)
-            epochs = [epoch(batches, limit), epoch(batches, None)]
-            del batches
+            for each in (way, "end"):
+                outcomes, *after = epoch(batches, each)
+                say(kind, options, each, outcomes if in_order else sorted(outcomes), after)
+            if persists:
+                batches._iterator._shutdown_workers()
+                for number in range(options["num_workers"]):
+                    os.rmdir(f"exit-{number}")
         told = [str(w.message).split(" at 0x")[0] for w in caught if w.category is UserWarning]
-        seeds = torch.rand(1).item(), random.random()
-        say("case", kind, options, [e if in_order else sorted(e) for e in epochs], seeds, told)
-
-
-def test_a_run_without_signals_is_that_of_stock_torch(launch):
-    stock, patched = launch(run_cases, TORCHFIX_DISABLE="1"), launch(run_cases)
-    patched.finish(limit=120)
-    stock.wait_for("case", CASES, limit=120)
-    assert patched.said("case") == stock.said("case")
-    assert any("KeyError" in case for case in stock.said("case"))
+        say(torch.rand(1).item(), random.random(), told)
 
 
 @job
@@ -120,7 +153,8 @@ def test_tasks_keep_their_order_when_they_outgrow_the_pipe(size):
 
 @job
 def test_no_code_of_ours_runs_for_a_batch_without_workers():
-    list(loader(Samples(2)))  # so that every patch is in place
+    if RELEASE >= (1, 2):  # before that, iterators with and without workers have one class
+        list(loader(Samples(2)))  # so that every patch is in place
     batches, modules = iter(loader(Samples(3), num_workers=0)), set()
     sys.setprofile(lambda frame, *_: modules.add(frame.f_globals["__name__"]))
     next(batches)

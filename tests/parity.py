@@ -1,0 +1,32 @@
+"""Run one program on stock torch and with torchfix, and compare all that it can observe."""
+
+import re
+
+_BOOKKEEPING = ("main", "worker", "busy")  # lines with a pid, in no fixed order
+# What stock's workers leave in TMPDIR when they end abruptly: a folder, or a file that tried it out.
+_LITTER = re.compile(r"pymp-.*|\w{8}")
+
+
+def compare(launch, limit=0, status=0, **env):
+    stock = observe(launch(**{**env, "TORCHFIX_DISABLE": "1"}), limit)
+    assert stock["status"] == status, "the program does not work on stock torch"
+    assert stock["output"], "the program has observed nothing"
+    stock["files"] = {n: data for n, data in stock["files"].items() if not _LITTER.fullmatch(n)}
+    assert observe(launch(**env), limit) == stock
+
+
+def observe(job, limit):
+    job.until(lambda: job.status is not None, "exit", limit)
+    job.until(lambda: not job.processes(), "end of the job's other processes", limit)
+    lines = [line for line in job.stdout.splitlines() if line.strip()]
+    files = (path for path in job.folder.iterdir() if path.name not in ("out", "err"))
+    return {
+        "status": job.status,
+        "output": [line for line in lines if line.split()[0] not in (*_BOOKKEEPING, "status")],
+        # A traceback's frames are indented, and do differ. A warning begins with its caller.
+        "errors": [
+            re.sub(r"^\S+:\d+: |0x[0-9a-f]+", "", line)
+            for line in re.findall(r"(?m)^\S.*", job.stderr)
+        ],
+        "files": {path.name: path.is_file() and path.read_bytes() for path in files},
+    }

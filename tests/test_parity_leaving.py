@@ -1,0 +1,164 @@
+"""What a program finds on the line after a loop, on stock torch and with torchfix."""
+
+import fcntl
+import functools
+import multiprocessing
+import os
+import signal
+import time
+from contextlib import suppress
+
+import pytest
+from support import ITERATOR, MODULE, RELEASE, indices, parity, persistent, said, take, until
+
+from torchfix._doctor import parts
+from torchfix._doctor.parts import Samples, loader, say
+
+KEPT = []
+
+
+def holds_lock(index):
+    """As h5py does, when a dataset opens its file in each worker."""
+    if not KEPT:
+        KEPT.append(open("store", "rb"))
+        fcntl.flock(KEPT[0], fcntl.LOCK_SH)
+    time.sleep(0.01)
+
+
+@parity
+@pytest.mark.parametrize("how", ["end", "break", "exception", "method"])
+def test_the_datasets_file_can_be_locked_on_the_next_line(how):
+    open("store", "w").close()
+    for _ in range(3):
+        batches = loader(Samples(6, holds_lock))
+        if how == "method":
+            batches = iter(batches)
+            next(batches)
+            batches._shutdown_workers()
+        else:
+            with suppress(ZeroDivisionError):
+                for _ in batches:
+                    if how != "end":
+                        assert how == "break" or 1 / 0
+                        break
+        with open("store", "ab") as store:
+            fcntl.flock(store, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        say("locked")
+
+
+def flush(seconds, worker_id):
+    time.sleep(seconds)
+    open(f"flushed-{worker_id}", "w").close()
+
+
+def with_exit_hook(seconds, worker_id):
+    multiprocessing.util.Finalize(None, flush, (seconds, worker_id), exitpriority=0)
+    parts.announce(worker_id)
+
+
+@parity
+@pytest.mark.parametrize("how", ["end", "break", "ctrl_c"])
+def test_exit_hooks_finish(how):
+    with suppress(KeyboardInterrupt):
+        for _ in loader(Samples(4), worker_init_fn=functools.partial(with_exit_hook, 0.6)):
+            if how == "ctrl_c":
+                until(lambda: said("worker") == 2)
+                time.sleep(0.2)  # stock's workers must be waiting, and not sending
+                os.killpg(0, signal.SIGINT)
+                time.sleep(600)
+            if how == "break":
+                break
+    say("found", sorted(name for name in os.listdir(".") if name.startswith("flushed")))
+
+
+@pytest.mark.once
+@parity
+def test_exit_hooks_that_outlast_the_grace_finish_at_the_epochs_end():
+    say(indices(loader(Samples(4), worker_init_fn=functools.partial(with_exit_hook, 7.5))))
+
+
+def takes_a_moment(index):
+    time.sleep(0.02)
+
+
+@parity(start_method="fork")
+def test_a_wrapper_of_the_worker_loop_goes_on_after_break():  # litdata writes its index there
+    owner = MODULE._utils.worker if RELEASE >= (1, 1) else MODULE
+    original = owner._worker_loop
+
+    def wrapper(*args):
+        original(*args)
+        say("wrapped up")
+
+    list(loader(Samples(1)))
+    owner._worker_loop = wrapper
+    for _ in loader(Samples(work=takes_a_moment), batch_size=10):
+        time.sleep(0.05)
+        break
+    say("left")
+
+
+def writes_unflushed(index):
+    if not KEPT:
+        KEPT.append(open("log", "w"))
+        KEPT.append(KEPT)
+        KEPT[0].write("buffered")
+    parts.blocked(index)
+
+
+@pytest.mark.once
+@parity(90, start_method="spawn")
+def test_a_spawned_workers_files_are_flushed_after_ctrl_c():
+    batches = iter(loader(Samples(work=writes_unflushed), num_workers=1))
+    until(lambda: said("busy"))
+    try:
+        os.killpg(0, signal.SIGINT)
+        time.sleep(600)
+    except KeyboardInterrupt:
+        del batches
+    with open("log") as log:
+        say(log.read())
+
+
+@parity
+def test_the_iterators_state_after_its_shutdown():
+    batches = iter(loader(Samples(20)))
+    take(batches, 2)
+    batches._shutdown_workers()
+    batches._shutdown_workers()
+    state = {name.lstrip("_"): value for name, value in vars(batches).items()}
+    done = state.get("workers_done_event") or state["done_event"]
+    say(state["shutdown"], state.get("workers_status"), done.is_set(), done.wait(0))
+    say([(worker.is_alive(), worker.exitcode, worker.name) for worker in state["workers"]])
+    say(type(batches) is ITERATOR, type(done), type(state["data_queue"]))
+
+
+@parity
+def test_a_handler_that_the_program_has_replaced_is_freed():
+    class Trainer:
+        def save(self, signum, frame):
+            pass
+
+        def __del__(self):
+            say("freed")
+
+    signal.signal(signal.SIGTERM, Trainer().save)
+    list(loader(Samples(2), num_workers=1))
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    say("replaced")
+
+
+class Loud(ITERATOR):
+    def _shutdown_workers(self, write=os.write):
+        write(1, b"shutting down\n")
+
+
+@parity
+@pytest.mark.parametrize("held", ["iterator", "subclass", pytest.param("loader", marks=persistent)])
+@pytest.mark.parametrize("handled", [False, True])
+def test_what_a_module_holds_at_exit(held, handled):
+    if handled:
+        signal.signal(signal.SIGTERM, lambda *_: None)
+    batches = loader(range(8), **({"persistent_workers": True} if held == "loader" else {}))
+    KEPT.append({"iterator": iter, "subclass": Loud}.get(held, lambda same: same)(batches))
+    say(take(iter(KEPT[0]), 8))

@@ -1,0 +1,168 @@
+"""Programs in unusual surroundings, on stock torch and with torchfix."""
+
+import ctypes
+import multiprocessing
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+
+import pytest
+import torch
+from support import indices, parity, results, take, until, workers_of
+
+from torchfix._doctor import parts
+from torchfix._doctor.parts import Samples, loader, say
+
+
+def descriptors():
+    multiprocessing.active_children()
+    return len(os.listdir("/proc/self/fd"))
+
+
+def warns_natively(index):
+    for descriptor in (0, 2):
+        ctypes.CDLL(None).write(descriptor, b"libpng warning\n", 15)
+
+
+@parity
+@pytest.mark.parametrize("closed", [[2], [0], [0, 2]], ids=str)
+def test_closed_standard_descriptors(closed):
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    if closed == [0, 2]:  # stock's queue of results would take both, and be written to
+        closed = [2] if os.environ["TORCHFIX_DISABLE"] else closed
+    for descriptor in closed:
+        os.close(descriptor)
+    sys.stderr = None
+    say(indices(loader(Samples(8, warns_natively), timeout=10)))
+
+
+@parity
+def test_an_ignored_sigchld():
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    batches = iter(loader(Samples(4)))
+    say(indices(batches), [worker.exitcode for worker in workers_of(batches)])
+    say(subprocess.call(["false"]), len(multiprocessing.active_children()))
+
+
+@parity
+def test_a_handler_for_sigchld():
+    heard = []
+    signal.signal(signal.SIGCHLD, lambda *_: heard.append(True))
+    say(indices(loader(Samples(4))))
+    until(lambda: heard)
+
+
+@parity(start_method="fork")
+def test_sigwait():
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    batches = iter(loader(Samples(12)))
+    seen = take(batches, 2)
+    os.killpg(0, signal.SIGTERM)
+    time.sleep(0.2)  # nothing should happen, so there is no event to wait for
+    say(signal.sigwait([signal.SIGTERM]), seen + indices(batches))
+
+
+@pytest.mark.job
+def test_our_thread_takes_no_signal_that_the_program_blocks_later():
+    batches = iter(loader(Samples(12)))
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+    os.kill(os.getpid(), signal.SIGUSR1)
+    assert indices(batches) == list(range(12))
+    assert signal.sigwait([signal.SIGUSR1]) == signal.SIGUSR1
+
+
+def use_tmpdir(folder):
+    os.environ["TMPDIR"], tempfile.tempdir = os.path.abspath(folder), None
+
+
+def sweep():
+    for name in os.listdir("tmp"):
+        shutil.rmtree(os.path.join("tmp", name))
+
+
+def waits_for_sweep(index):
+    parts.wait_for()
+
+
+@parity
+def test_tmpdir_is_swept_between_epochs_and_before_the_first_batch():
+    os.mkdir("tmp")
+    use_tmpdir("tmp")
+    for _ in range(2):
+        batches = iter(loader(Samples(4, waits_for_sweep)))
+        # multiprocessing keeps the fork server's socket there.
+        if multiprocessing.get_start_method() != "forkserver":
+            sweep()
+        open("go", "w").close()
+        say(indices(batches))
+        os.remove("go")
+
+
+@parity(start_method="fork")
+def test_no_temporary_folder_is_usable():
+    tempfile.tempdir = "/proc/nonexistent"  # as a full or a read-only one fails
+    say(results(abs, 4))
+
+
+def shortens_tmpdir(worker_id):
+    use_tmpdir("short")
+
+
+@parity(start_method="fork")
+def test_worker_init_fn_chooses_a_tmpdir_that_a_socket_fits_in():
+    os.mkdir("short")
+    os.mkdir("long" * 30)
+    use_tmpdir("long" * 30)
+    say(indices(loader(Samples(4), worker_init_fn=shortens_tmpdir, timeout=5)))
+    say(os.listdir("short"), os.listdir("long" * 30))
+
+
+@parity(start_method="fork")
+def test_the_program_sets_tmpdir_after_its_first_loader():
+    say(indices(loader(Samples(2))))
+    os.mkdir("later")
+    os.environ["TMPDIR"] = os.path.abspath("later")
+    say(os.path.basename(tempfile.gettempdir()) == "later")
+
+
+@parity
+def test_the_process_is_as_before_after_a_loop():
+    def state():
+        until(lambda: threading.active_count() == 1)  # stock's feeder threads end a moment later
+        handlers = [signal.getsignal(signum) for signum in range(1, 32)]
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+        return descriptors(), handlers, mask, signal.set_wakeup_fd(-1), dict(os.environ)
+
+    list(loader(range(2)))
+    before = state()
+    list(loader(range(2)))
+    say([now == then for now, then in zip(state(), before)])
+    say([getattr(handler, "__name__", handler) for handler in before[1]], *before[2:4])
+
+
+@pytest.mark.once
+@pytest.mark.skipif(not hasattr(torch, "compile"), reason="needs torch 2.0")
+@parity(120)
+@pytest.mark.parametrize("first", ["dynamo", "loader"])
+def test_dynamo_traces_no_loader_code(first):
+    if first == "loader":
+        list(loader(range(2)))
+    graphs = []
+
+    @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
+    def evaluate(batches):
+        iterator = iter(batches)
+        total = next(iterator).sum()
+        for batch in iterator:
+            total = total + batch.sum()
+        return total
+
+    say([int(evaluate(loader(range(8), batch_size=2))) for _ in range(2)], len(graphs))
+    seen = (reference() for reference in torch._dynamo.convert_frame.input_codes.seen)
+    files = {code.co_filename for code in seen if code}
+    say([file for file in files if "/torchfix/" in file and "_doctor" not in file])

@@ -1,0 +1,126 @@
+"""Each name in TORCHFIX_DISABLE turns off its own fix and no other, in any combination."""
+
+import itertools
+import os
+import random
+import signal
+import threading
+import time
+
+import pytest
+import torch
+from support import all_gone, allow, gated, indices, job, said, take, until, workers_of
+
+import torchfix
+from torchfix._base.settings import FIXES
+from torchfix._doctor import parts
+from torchfix._doctor.parts import Samples, loader
+
+EVERY = [[*names] for size in range(len(FIXES)) for names in itertools.combinations(FIXES, size)]
+SOME = [names for names in EVERY if len(names) in (0, 1, len(FIXES) - 1)]
+SOME += random.Random(0).sample([names for names in EVERY if names not in SOME], 4)
+
+
+def interrupts():
+    """While the sampler runs, a relay stands in for the program's handler."""
+    seen = []
+    sampler = ([seen.append(signal.getsignal(signal.SIGINT)) or 0] for _ in range(3))
+    list(loader(Samples(), batch_sampler=sampler, num_workers=1))
+    return seen[-1] is not signal.default_int_handler
+
+
+def shutdown():
+    """A worker stops after one sample of its batch."""
+    batches = iter(loader(Samples(work=gated("finish")), batch_size=3, num_workers=1))
+    until(lambda: said("busy"))
+    timer = threading.Timer(0.2, allow, ["finish"])
+    timer.start()
+    del batches
+    timer.join()
+    return said("loaded") == 1
+
+
+def pin_loop():
+    """The pin thread reads through code of ours."""
+    batches = iter(loader(Samples(4), pin_memory=True, num_workers=1))
+    queue = getattr(batches, "_worker_result_queue", None) or batches.worker_result_queue
+    assert indices(batches) == [0, 1, 2, 3]
+    return "get" in vars(queue)
+
+
+def worker():
+    """A worker leaves the program's handler to the main process."""
+    signal.signal(signal.SIGUSR1, lambda *_: parts.say("handler"))
+    batches = iter(loader(Samples(8), num_workers=1))
+    take(batches, 1)
+    os.killpg(0, signal.SIGUSR1)
+    assert indices(batches) == list(range(1, 8))
+    return said("handler") == 1
+
+
+def stall_report():
+    """A time-out says where the worker is."""
+    batches = iter(loader(Samples(work=gated()), timeout=0.05, num_workers=1))
+    with pytest.raises(RuntimeError, match="timed out") as caught:
+        next(batches)
+    allow()
+    return "owes batch" in str(caught.value)
+
+
+def dead_worker():
+    """A death is not raised into the training step."""
+    batches = iter(loader(range(100)))
+    take(batches, 2)
+    victim = workers_of(batches)[0].pid
+    time.sleep(0.1)  # until it holds no lock that torch's own shutdown needs
+    try:
+        os.kill(victim, signal.SIGKILL)
+        time.sleep(0.3)
+    except RuntimeError as error:
+        assert "is killed by signal" in str(error)
+        return False
+    finally:
+        torchfix.release()
+    return True
+
+
+@job(start_method="fork")
+@pytest.mark.parametrize("off", SOME, ids=",".join)
+def test_each_fix_has_its_effect_unless_it_is_named(off):
+    os.environ["TORCHFIX_DISABLE"] = ",".join(off)
+    parts.allow_pinning()
+    effects = (interrupts, shutdown, pin_loop, worker, stall_report, dead_worker)
+    assert {effect.__name__ for effect in effects if not effect()} == set(off)
+    all_gone()
+
+
+@pytest.mark.once
+@job(120, start_method="fork")
+def test_every_combination_loads_and_leaves():
+    parts.allow_pinning()
+    for off, pin in itertools.product(EVERY, (False, True)):
+        os.environ["TORCHFIX_DISABLE"] = ",".join(off)
+        assert indices(loader(Samples(3), pin_memory=pin)) == [0, 1, 2]
+        assert next(iter(loader(range(9), pin_memory=pin, collate_fn=len))) == 1
+        all_gone()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine that cannot pin")
+@job(start_method="fork", TORCHFIX_DISABLE="pin_loop")
+def test_without_pin_loop_a_loader_that_cannot_pin_keeps_its_other_fixes():
+    parts.warnings.simplefilter("ignore")
+    assert "shutdown" in iter(loader(Samples(4), pin_memory=True))._torchfix.fixes
+
+
+def idle_without_the_worker_fix():
+    batches = iter(loader(range(2), num_workers=1, collate_fn=len))
+    next(batches)
+    parts.blocked(0)
+
+
+@pytest.mark.once
+def test_without_the_worker_fix_a_spawned_worker_still_notices_its_parents_death(launch):
+    job = launch(idle_without_the_worker_fix, start_method="spawn", TORCHFIX_DISABLE="worker")
+    job.wait_for("busy")
+    os.kill(job.pid, signal.SIGKILL)
+    job.workers_gone()
