@@ -95,7 +95,9 @@ for name in ROWS:
 @nox.session(python=interpreter(FRAMEWORKS["row"]))
 def frameworks(session: nox.Session) -> None:
     """Run the tests with the frameworks that compat_matrix.yaml lists."""
-    install(session, FRAMEWORKS["row"], *map("==".join, FRAMEWORKS["versions"].items()))
+    # Not a local build such as +cpu: the index's torchvision loads only with the index's torch.
+    exact = FRAMEWORKS["row"].replace("-", "===")
+    install(session, FRAMEWORKS["row"], exact, *map("==".join, FRAMEWORKS["versions"].items()))
     session.run("pytest", "-m", "frameworks", *session.posargs)
 
 

@@ -3,7 +3,7 @@
 import re
 
 _BOOKKEEPING = ("main", "worker", "busy")  # lines with a pid, in no fixed order
-# What stock's workers leave in TMPDIR when they end abruptly: a folder, or a file that tried it out.
+# What stock's workers leave in TMPDIR when they end abruptly: a folder, or tempfile's trial file.
 _LITTER = re.compile(r"pymp-.*|\w{8}")
 
 

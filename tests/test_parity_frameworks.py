@@ -1,21 +1,22 @@
 """Libraries that build on the loader, each doing its usual job on stock torch and with torchfix."""
 
+import functools
 import hashlib
 import io
-import operator
 import os
 import shutil
 import signal
+import sys
 import tarfile
 import warnings
 
 import numpy
+import parity as comparison
 import pytest
 import torch
 from support import indices, job, parity
 
 import torchfix
-from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader, say
 
 pytestmark = pytest.mark.frameworks
@@ -44,7 +45,8 @@ def test_litdata_fills_its_cache_and_streams_from_it():
     from litdata import StreamingDataLoader, StreamingDataset
     from litdata.streaming.dataloader import CacheDataLoader
 
-    list(CacheDataLoader(Samples(16), cache_dir="cache", num_workers=2, batch_size=4))
+    options = {"cache_dir": "cache", "chunk_bytes": None, "num_workers": 2, "batch_size": 4}
+    list(CacheDataLoader(Samples(16), **options))
     say(sorted(os.listdir("cache")))
     assert os.path.exists("cache/index.json")
     streaming = StreamingDataLoader(StreamingDataset("cache"), num_workers=2, batch_size=2)
@@ -177,25 +179,34 @@ def test_a_webdataset_pipe_dies_of_a_group_signal_with_and_without_workers(worke
         list(loader(dataset, num_workers=workers))
 
 
-def monkey_patch(worker_id=0, **options):
-    from gevent import monkey
+GEVENT = """
+from gevent import get_hub, monkey
+def patch(worker_id=0):
+    monkey.patch_all({options})
+    get_hub().exception_stream = None  # stock's feeder threads fail in each forked worker
+{first}
+import operator, torchfix
+from torch.utils.data import DataLoader
+# Not tensors: stock cannot fetch those over gevent's sockets.
+batches = DataLoader(range(6), num_workers=2, collate_fn=operator.itemgetter(0), {init})
+print(list(batches), next(iter(batches)), list(batches))
+"""
 
-    parts.warnings.simplefilter("ignore")
-    monkey.patch_all(**options)
+
+@pytest.mark.parametrize("options", ["", "thread=False", "thread=False, os=False, socket=False"])
+def test_gevent(execute, options):
+    code = GEVENT.format(options=options, first="patch()", init="")
+    comparison.compare(functools.partial(execute, sys.executable, "-c", code), 180)
 
 
-@framework
-@pytest.mark.parametrize("where", ["main", "main, but not threads", "worker"])
-def test_gevent(where):
-    if where != "worker":
-        monkey_patch(thread=where == "main")
-    init = monkey_patch if where == "worker" else None
-    # Not tensors: stock cannot fetch those over gevent's sockets.
-    batches = loader(range(6), collate_fn=operator.itemgetter(0), worker_init_fn=init, timeout=10)
-    say(list(batches), list(batches))
+def test_gevent_in_the_workers_alone(execute):
+    code = GEVENT.format(options="thread=False, ssl=False", first="", init="worker_init_fn=patch")
+    comparison.compare(functools.partial(execute, sys.executable, "-c", code), 180)
 
 
 @job(180)
 def test_status_says_that_gevent_leaves_loaders_stock():
-    monkey_patch()
+    from gevent import monkey
+
+    monkey.patch_time()
     assert "gevent has monkey-patched" in torchfix.status()["fixes"]["worker"]["reason"]
