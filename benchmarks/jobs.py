@@ -80,7 +80,6 @@ def cut_short() -> None:
     start = now()
     for _ in range(2):
         list(zip(range(4), batches))
-    iter(loader(Samples(1), num_workers=1))  # the next pass can start
     say("value", (now() - start) / 2)
 
 

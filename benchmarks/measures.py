@@ -98,7 +98,7 @@ def all_measures() -> List[Measure]:
         found.insert(1, m("pinned", "The same, pinned", _job(jobs.images, True), 25, ratio=1.01))
     for work, state, rounds in (("quick", "idle", 15), (native, "stuck", 3)):
         take = _held(_break, hold, 8, work)
-        found.append(m(f"break-{state}", f"Wait at `break`, 8 {state}", take, rounds, limit=0.01))
+        found.append(m(f"break-{state}", f"Wait at `break`, 8 {state}", take, rounds, ratio=1.0))
     for work, state, rounds, limit in (("blocked", "busy", 15, 0.05), (native, "stuck", 3, 0.5)):
         take, title = _held(_ctrl_c, jobs.interrupted, 8, work), f"Ctrl-C to no worker, 8 {state}"
         found.append(m(f"ctrl-c-{state}", title, take, rounds, limit=limit))

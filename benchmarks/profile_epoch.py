@@ -7,7 +7,7 @@ from time import perf_counter as now
 from typing import Any
 
 from torchfix._doctor.parts import Samples, loader
-from torchfix._fixes import launch, roster
+from torchfix._fixes import launch, leaving
 
 EPOCHS = 30
 spent: Any = Counter()
@@ -31,8 +31,8 @@ if __name__ == "__main__":
     batches = loader(Samples(16), batch_size=2, num_workers=4, worker_init_fn=None)
     list(batches)
     timed(os, "fork", "fork")
-    timed(BaseProcess, "join", "waiting for old workers")
-    timed(roster, "wait_for_released", "waiting for old workers")
+    timed(BaseProcess, "join", "waiting for workers to exit")
+    timed(leaving, "stop_all", "waiting for workers to exit")
     timed(launch, "wait_until_guarded", "waiting for new workers' handlers")
     start = now()
     for _ in range(EPOCHS):

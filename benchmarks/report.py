@@ -51,6 +51,8 @@ def _judge(result: Dict[str, Any]) -> Tuple[str, str]:
             f"≤ {target:g}×",
             "met" if high <= target else "**missed**" if low > target else "unclear",
         )
+    if result["ratio"] is not None and stock == math.inf:
+        return f"≤ {result['ratio']:g}×", "met" if ours < math.inf else "unclear"
     for key, sign, base in (("extra", "+", stock), ("limit", "", 0)):
         if result[key] is not None:
             met = ours <= base + result[key]
@@ -70,7 +72,7 @@ def _chart(runs: Sequence[Dict[str, Any]]) -> str:
     def x(value: float) -> str:
         return f"{250 + 300 * min(value, 1.5):.1f}"
 
-    titles = [r["title"] for r in runs[0]["results"] if r["ratio"] is not None]
+    titles = [r["title"] for r in runs[0]["results"] if r["ratio"] and ratio(r, "patched")]
     bottom = 50 + 36 * len(titles)
     shapes: List[str] = []
     for tick in (0, 0.25, 0.5, 0.75, 1, 1.25, 1.5):

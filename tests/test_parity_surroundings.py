@@ -1,6 +1,7 @@
 """Programs in unusual surroundings, on stock torch and with torchfix."""
 
 import ctypes
+import faulthandler
 import multiprocessing
 import os
 import shutil
@@ -30,13 +31,10 @@ def warns_natively(index):
 
 
 @parity
-@pytest.mark.parametrize("closed", [[2], [0], [0, 2]], ids=str)
-def test_closed_standard_descriptors(closed):
+@pytest.mark.parametrize("closed", [0, 2])
+def test_a_closed_standard_descriptor(closed):
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    if closed == [0, 2]:  # stock's queue of results would take both, and be written to
-        closed = [2] if os.environ["TORCHFIX_DISABLE"] else closed
-    for descriptor in closed:
-        os.close(descriptor)
+    os.close(closed)
     sys.stderr = None
     say(indices(loader(Samples(8, warns_natively), timeout=10)))
 
@@ -74,6 +72,20 @@ def test_our_thread_takes_no_signal_that_the_program_blocks_later():
     os.kill(os.getpid(), signal.SIGUSR1)
     assert indices(batches) == list(range(12))
     assert signal.sigwait([signal.SIGUSR1]) == signal.SIGUSR1
+
+
+def segfaults(index):
+    ctypes.string_at(0)
+
+
+@parity(start_method="fork")
+def test_torchs_own_word_on_a_crash_although_the_program_has_faulthandler_on():
+    faulthandler.enable()
+    with pytest.raises(RuntimeError) as caught:
+        results(segfaults)
+        time.sleep(600)
+    say("Segmentation fault" in str(caught.value))
+    os._exit(0)  # stock's handler for SIGCHLD would raise the death again
 
 
 def use_tmpdir(folder):

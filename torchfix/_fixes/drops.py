@@ -20,11 +20,13 @@ ATTRIBUTE = "_torchfix_del"
 class Finalizer(property):
     """A `__del__` that calls the object's `_torchfix_del`, with no bytecode on the way there."""
 
-    def __init__(self) -> None:
+    def __init__(self, default: Callable[[Any], None]) -> None:
         super().__init__(attrgetter(ATTRIBUTE))
+        self._default = default
 
     def __call__(self, owner: object) -> None:
-        getattr(owner, ATTRIBUTE)()
+        """For a subclass or a monkey-patch that calls it on the class."""
+        self._default(owner)
 
 
 def stop_when_dropped(owner: Any, crew: Crew, instead_of_del: bool) -> None:

@@ -10,7 +10,7 @@ from multiprocessing import connection
 from typing import Any, Callable, Dict, Iterator, Optional, Tuple
 
 from .._base import board, processes, shield, signals
-from . import fork_alarm, roster, worker_signals
+from . import fork_alarm, roster, worker
 from .child import Child
 from .crew import Crew
 
@@ -138,7 +138,7 @@ def prepare(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
     if launch is not None and launch.child is not None and launch.follows:
         data["torchfix"] = [
             _Call(multiprocessing.spawn.prepare, {"sys_path": data["sys_path"]}),  # to find us
-            _Call(worker_signals.begin, signals.unblocked(signals.GROUP)),
+            _Call(worker.before_import, signals.unblocked(signals.GROUP)),
         ]
     return data
 

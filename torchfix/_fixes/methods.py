@@ -39,7 +39,8 @@ def make(layout: Any, owner: Any) -> Dict[str, Any]:
     }
     for method in made.values():
         method._torchfix_wrapper = method.__code__  # type: ignore[attr-defined]
-    return {**made, drops.ATTRIBUTE: _finalizer(owner.__del__), "__del__": drops.Finalizer()}
+    finalizer = _finalizer(owner.__del__)
+    return {**made, drops.ATTRIBUTE: finalizer, "__del__": drops.Finalizer(finalizer)}
 
 
 def _replaced(owner: Any, name: str) -> Bind:
@@ -156,7 +157,8 @@ def _shut_down(crew: Crew, iterator: Any, bind: Bind, args: Sequence[Any], kwarg
     crew.unregister()
     if crew.layout.pids_flag:
         setattr(iterator, crew.layout.pids_flag, False)
-    if crew.call is not None and crew.released_at is None:  # from `next()`, at the epoch's end
+    is_delivered = all(crew.children[worker].retired for worker, _ in list(crew.owed.values()))
+    if crew.call is not None and is_delivered:  # `next()` has come to the epoch's end
         crew.grace = crew.layout.grace_after_epoch(crew.settings.grace, crew.size)
     try:
         # With that fix off, only workers that we have already ended could have left a lock taken.

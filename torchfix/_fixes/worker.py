@@ -1,6 +1,7 @@
 """What runs in a worker, around the framework's own loop."""
 
 import atexit
+import faulthandler
 import gc
 import io
 import os
@@ -40,6 +41,12 @@ _TORCHS_PATIENCE = 5.0
 _row: Any = None
 
 
+def before_import(unblock: Sequence[int]) -> None:
+    """A spawned worker calls this first, so that these exit hooks run after the program's."""
+    atexit.register(_shorten_finalization)
+    worker_signals.begin(unblock)
+
+
 def _arrive(*fields: Any) -> Link:
     """A spawned worker unpickles its link after it has imported the program, before the dataset."""
     link = Link(*fields)
@@ -47,7 +54,6 @@ def _arrive(*fields: Any) -> Link:
         for end in (link.stop, link.lifeline, link.channel):
             os.set_inheritable(end.fileno(), False)
     _connect(link)
-    atexit.register(_shorten_finalization)
     return link
 
 
@@ -83,6 +89,8 @@ def main(link: Link, loop: Callable[..., None], args: List[Any], kwargs: Dict[st
 
 
 def _set_up(link: Link, row: Any) -> None:
+    if "stall_report" in link.fixes:
+        faulthandler.disable()  # or `enable` would not put its handlers in front of torch's
     worker_signals.take_over(link)
     row[STATE] = board.GUARDED
     if not link.forked:
@@ -117,7 +125,7 @@ def _abandon(results: Any, flush: bool) -> None:
 
 def _shorten_finalization() -> None:
     """A spawned worker spends half a second collecting torch at exit, too long after a Ctrl-C."""
-    if _row[board.ORDER] and hasattr(gc, "freeze"):
+    if _row is not None and _row[board.ORDER] and hasattr(gc, "freeze"):
         for each in gc.get_objects():  # a file that only a cycle holds will not be closed now
             if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
                 with suppress(OSError, ValueError):

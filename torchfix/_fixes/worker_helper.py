@@ -16,7 +16,6 @@ ASK_STACK, ASK_UNWIND = b"s", b"u"
 def start(link: Any, row: Any) -> None:
     if "stall_report" in link.fixes:
         file = link.slot.rewind()
-        faulthandler.disable()  # or `enable` would not put its handlers in front again
         faulthandler.enable(file, all_threads=True)
         if signals.DUMP:
             faulthandler.register(signals.DUMP, file, all_threads=True)

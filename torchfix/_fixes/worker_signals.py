@@ -42,10 +42,10 @@ def begin(unblock: Iterable[int], is_datasets: Optional[Callable[[Any], bool]] =
     inherit the blocked signals.
     """
     global _pid
-    if _pid != os.getpid():
-        _pid = os.getpid()
+    if not _pid:
         signals.at_fork(_before_fork, _after_fork, _give_back)
         atexit.register(_before_finalization)
+    _pid = os.getpid()
     for signum in signals.GROUP:
         handler = _signal.getsignal(signum)
         # Ignoring a signal is inherited by subprocesses. A native handler is faulthandler's, say.
