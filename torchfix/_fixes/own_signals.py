@@ -9,9 +9,9 @@ import _thread
 import os
 import signal
 import sys
-from functools import wraps
+from functools import lru_cache, wraps
 from types import ModuleType
-from typing import Any, Callable, Dict, List, Tuple
+from typing import Any, Callable, Dict, List
 
 _SENDERS = {
     name: getattr(module, name)
@@ -24,25 +24,27 @@ _SENDERS = {
     if hasattr(module, name)
 }
 _globals_of = vars(ModuleType)["__dict__"].__get__  # `vars` would load a lazy module
-Binding = Tuple[Dict[str, Any], str]  # a module's globals, and a name in them
 
 
-def find() -> List[Binding]:
-    """Where modules have those functions, also by `from _thread import interrupt_main`.
+def find() -> List[str]:
+    """The modules that have those functions, also by `from _thread import interrupt_main`.
 
     For a forked worker the main process does this, as it would copy a page for each module there.
     """
-    found = []
-    for module in list(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
-            names = _globals_of(module)
-            for name in _SENDERS:
-                if name in names and names[name] is _SENDERS[name]:
-                    found.append((names, name))
-    return found
+    return ["__main__", *_scan(len(sys.modules))]
 
 
-def watch(bindings: List[Binding], announce: Callable[[int], None]) -> None:
+@lru_cache(maxsize=1)
+def _scan(module_count: int) -> List[str]:
+    return [name for name in list(sys.modules) if not _globals(name).keys().isdisjoint(_SENDERS)]
+
+
+def _globals(name: str) -> Dict[str, Any]:
+    module = sys.modules.get(name)
+    return _globals_of(module) if issubclass(type(module), ModuleType) else {}
+
+
+def watch(modules: List[str], announce: Callable[[int], None]) -> None:
     """Have those functions call `announce` before they signal this process."""
 
     def announcing(name: str) -> Callable[..., Any]:
@@ -57,5 +59,7 @@ def watch(bindings: List[Binding], announce: Callable[[int], None]) -> None:
         return wrapper
 
     wrappers = {name: announcing(name) for name in _SENDERS}
-    for names, name in bindings:
-        names[name] = wrappers[name]
+    for names in map(_globals, modules):
+        for name, send in _SENDERS.items():
+            if names.get(name) is send:
+                names[name] = wrappers[name]

@@ -15,7 +15,7 @@ from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence
 
 from .._base import board, processes
 from .._base.board import BATCH, LOADING, POSITION, STATE, STOP
-from . import own_signals, samples, worker_helper, worker_signals
+from . import samples, worker_helper, worker_signals
 from .worker_signals import Leave
 
 
@@ -30,7 +30,7 @@ class Link(NamedTuple):
     channel: Any  # a socket: signals go up it, requests come down
     unblock: Sequence[int]  # the signals that only we have blocked, to start the worker
     forked: bool
-    senders: Optional[List[own_signals.Binding]]
+    senders: Optional[List[str]]  # see `own_signals.find`
     roles: Dict[str, int]  # where in the loop's arguments "tasks", "results" and "done" are
 
     def __reduce__(self) -> Any:
