@@ -239,7 +239,8 @@ def test_signals_in_a_datasets_children(program):
 
 
 SPAWNING = """
-import multiprocessing, os, signal, subprocess, sys, warnings
+import multiprocessing, os, signal, subprocess, sys, time, warnings
+from _thread import interrupt_main
 if os.environ.get("TORCHFIX_DISABLE") != "1":
     import torchfix
 warnings.simplefilter("ignore")
@@ -251,6 +252,11 @@ def child(where):
         os.kill(os.getpid(), signal.SIGTERM)
         os._exit(7)
     print(where, masks, os.waitpid(pid, 0)[1], flush=True)
+    try:
+        interrupt_main()
+        time.sleep(1)
+    except KeyboardInterrupt:
+        print("and its watchdog works", flush=True)
 
 class Data(list):
     def __setstate__(self, state):

@@ -170,6 +170,21 @@ def test_messages_that_a_subclass_has_made_up():
         say(indices(iterator))
 
 
+@pytest.mark.skipif(RELEASE < (1, 2), reason="the loop has another name or protocol before 1.2")
+@parity
+def test_a_pin_loop_of_the_programs_own():
+    def loop(source, sink, device_id, done, *args):
+        while not done.is_set():
+            number, batch = source.get()
+            if number is not None:
+                sink.put((number, batch + 100))
+
+    parts.allow_pinning()
+    say(indices(loader(Samples(4), pin_memory=True)))
+    MODULE._utils.pin_memory._pin_memory_loop = loop
+    say(indices(loader(Samples(4), pin_memory=True, timeout=10)))
+
+
 @iterable
 @parity(start_method="fork")
 def test_a_replaced_fetcher_gets_the_samplers_own_indices():

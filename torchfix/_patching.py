@@ -171,6 +171,9 @@ def _gate(target: Target, layout: "Type[Layout]", original: "Any") -> "Callable[
         if not target.fixes:
             return init(*args, **kwargs)
         try:
+            with _lock:
+                for patch in target.fixes.seams.pin_patches(layout, target.module):
+                    _replace(*patch)
             target.fixes.build(layout, target.module, self, original, args, kwargs)
         except BaseException as error:
             target.fixes.abandon(self, error)

@@ -23,8 +23,6 @@ def patches(layout: Any, module: Any) -> Iterator[Tuple[Any, str, Any]]:
             yield module, name, proxy(vars(module)[name])
     for name in layout.queue_classes:
         yield _wrap(getattr(module, name), "__init__", partial(_queue, name))
-    if layout.pin_loop:
-        yield _wrap(*locate(module, layout.pin_loop), pin.loop)
     if layout.register_pids:
         yield _wrap(*locate(module, layout.register_pids), _register_pids)
     if os.name == "posix":
@@ -35,6 +33,14 @@ def patches(layout: Any, module: Any) -> Iterator[Tuple[Any, str, Any]]:
         yield _wrap(forkserver, "connect_to_new_process", launch.connect_to_server)
         if descriptors.SUPPORTED:
             yield _wrap(resource_sharer.DupFd, "detach", descriptors.detach)
+
+
+def pin_patches(layout: Any, module: Any) -> Iterator[Tuple[Any, str, Any]]:
+    """For each iterator: it reads what our wrapper passes on, so a replaced loop needs one too."""
+    if layout.pin_loop:
+        owner, name = locate(module, layout.pin_loop)
+        if getattr(vars(owner)[name], "_self_wrapper", None) is not pin.loop:
+            yield _wrap(owner, name, pin.loop)
 
 
 def _wrap(owner: Any, name: str, wrapper: Any) -> Tuple[Any, str, Any]:

@@ -35,7 +35,11 @@ class Leave(KeyboardInterrupt):
     """Unwinds a worker. Torch's loop returns on it, and datasets clean up as for a Ctrl-C."""
 
 
-def begin(unblock: Iterable[int], is_datasets: Optional[Callable[[Any], bool]] = None) -> None:
+def begin(
+    unblock: Iterable[int],
+    senders: Optional[List[str]] = None,
+    is_datasets: Optional[Callable[[Any], bool]] = None,
+) -> None:
     """Put our handlers in, and unblock what the main process has blocked to start this one.
 
     A spawned worker does this before it imports the program, whose subprocesses would otherwise
@@ -45,6 +49,7 @@ def begin(unblock: Iterable[int], is_datasets: Optional[Callable[[Any], bool]] =
     if not _pid:
         signals.at_fork(_before_fork, _after_fork, _give_back)
         atexit.register(_before_finalization)
+        own_signals.watch(senders or own_signals.find(), _announce)
     _pid = os.getpid()
     for signum in signals.GROUP:
         handler = _signal.getsignal(signum)
@@ -63,10 +68,9 @@ def connect(link: Any, row: Any) -> None:
     if "worker" in link.fixes:
         # This replaces asyncio's inherited descriptor, and reports even from inside native code.
         wakeup.report_to(link.channel)
-        begin(link.unblock, link.layout.is_dataset if link.forked else None)
+        begin(link.unblock, link.senders, link.layout.is_dataset if link.forked else None)
         for signum in _early:
             _report(signum if signum == signal.SIGINT else signum | board.CONFIRMED)
-        own_signals.watch(link.senders or own_signals.find(), _announce)
 
 
 def take_over(link: Any) -> None:
@@ -111,7 +115,7 @@ def _announce(signum: int) -> None:
     """This process is about to send itself that signal."""
     if os.getpid() != _pid or signum not in signals.GROUP:
         return
-    if signum == signal.SIGINT:
+    if signum == signal.SIGINT and _row is not None:
         _row[board.OWN_SIGINTS] += 1
     if _signal.getsignal(signum) is _on_group_signal:
         _own.add(signum)
@@ -126,14 +130,14 @@ def _on_group_signal(signum: int, frame: Any) -> None:
     if os.getpid() != _pid:  # a child that was forked behind Python's back
         _give_back()
         os.kill(os.getpid(), signum)
-    elif _link is None:
-        _early.append(signum)
-    elif _row[ORDER]:
+    elif _row is not None and _row[ORDER]:
         _on_nudge(signum, frame)
     elif signum in _own and callable(_replaced[signum][0]):
         _own.discard(signum)
         signals.restart_calls(signum, True)
         _replaced[signum][0](signum, frame)
+    elif _link is None:
+        _early.append(signum)
     else:
         _report(signum | board.CONFIRMED)
 
