@@ -10,6 +10,7 @@ import time
 import pytest
 from support import PROMPT, allow, fix, gated, indices, job, said, take, until, when, workers_of
 
+from torchfix._base import processes
 from torchfix._doctor import experiments, parts
 from torchfix._doctor.parts import Samples, loader, say
 
@@ -93,6 +94,21 @@ def test_after_a_handled_sigterm_a_long_wait_raises_and_the_iterator_goes_on(pin
 def test_after_that_error_leaving_the_loop_skips_the_grace():
     signal.signal(signal.SIGTERM, lambda *_: None)
     preempt(iter(loader(Samples(work=parts.blocked))))
+
+
+def reads_for_ever(worker_id):
+    say("busy")
+    os.read(os.pipe()[0], 1)  # restarted after a signal, so no handler in Python runs
+
+
+@job(TORCHFIX_GRACE_SECONDS="0.2")
+def test_that_error_also_comes_while_the_workers_are_stuck_in_their_set_up():
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    batches = iter(loader(Samples(), worker_init_fn=reads_for_ever, num_workers=1))
+    until(lambda: said("busy") and processes.state(workers_of(batches)[0].pid) == "S")
+    os.killpg(0, signal.SIGTERM)
+    with pytest.raises(RuntimeError, match="since SIGTERM"):
+        next(batches)
 
 
 @job(TORCHFIX_GRACE_SECONDS="0.1")

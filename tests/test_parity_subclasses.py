@@ -156,7 +156,7 @@ def test_messages_that_a_subclass_has_made_up():
     def loop(kind, dataset, tasks, *args):
         def get(timeout):
             message = tasks.get(timeout=timeout)
-            return get(timeout) if message in ("reload", (), (1, 2, 3)) else message
+            return get(timeout) if message in ("reload", (1,), (1, 2, 3)) else message
 
         original(kind, dataset, types.SimpleNamespace(get=get), *args)
 
@@ -165,7 +165,7 @@ def test_messages_that_a_subclass_has_made_up():
     batches = loader(Samples(4), persistent_workers=True)
     for _ in range(2):
         iterator = iter(batches)
-        for message in ("reload", (), (1, 2, 3)):
+        for message in ("reload", (1,), (1, 2, 3)):
             iterator._index_queues[0].put(message)
         say(indices(iterator))
 

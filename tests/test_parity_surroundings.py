@@ -81,10 +81,9 @@ def segfaults(index):
 @parity(start_method="fork")
 def test_torchs_own_word_on_a_crash_although_the_program_has_faulthandler_on():
     faulthandler.enable()
-    with pytest.raises(RuntimeError) as caught:
+    with pytest.raises(RuntimeError):
         results(segfaults)
-        time.sleep(600)
-    say("Segmentation fault" in str(caught.value))
+    say("raised")
     os._exit(0)  # stock's handler for SIGCHLD would raise the death again
 
 

@@ -8,7 +8,6 @@ import threading
 import time
 
 import pytest
-import torch
 from support import all_gone, allow, gated, indices, job, said, take, until, workers_of
 
 import torchfix
@@ -105,11 +104,11 @@ def test_every_combination_loads_and_leaves():
         all_gone()
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine that cannot pin")
-@job(start_method="fork", TORCHFIX_DISABLE="pin_loop")
+@job(start_method="fork", TORCHFIX_DISABLE="pin_loop", CUDA_VISIBLE_DEVICES="")
 def test_without_pin_loop_a_loader_that_cannot_pin_keeps_its_other_fixes():
     parts.warnings.simplefilter("ignore")
-    assert "shutdown" in iter(loader(Samples(4), pin_memory=True))._torchfix.fixes
+    batches = iter(loader(Samples(4), pin_memory=True))
+    assert "shutdown" in batches._torchfix.fixes
 
 
 def idle_without_the_worker_fix():

@@ -97,9 +97,8 @@ class Keeper:
         if crew.released_at is not None or any(child.ordered_at for child in live):
             seconds = REPEAT
         hang_ups = [when for source, when in self._hung_up.items() if source in sources]
-        if (
-            hang_ups and reaps
-        ):  # the exit status follows in a moment, unless the dataset closed our socket
+        # The exit status follows in a moment, unless the dataset has closed our socket.
+        if hang_ups and reaps:
             seconds = min(seconds, max(0.001, time.monotonic() - max(hang_ups)))
         for source in connection.wait([bell, *waiting], seconds):
             if source is bell:
@@ -132,12 +131,13 @@ class Keeper:
         handled = (child.verdicts.pop(signum, False) and confirmed) or shield.is_handled(signum)
         if not confirmed:
             child.verdicts[signum] = handled
-        if not (confirmed or child.row[board.FOLLOWS] >> signum & 1):
-            return  # a handler of the dataset's has it
+        # False if the dataset has a handler of its own, and until the worker has said whether so.
+        follows = confirmed or child.row[board.FOLLOWS] >> signum & 1
         # Had it gone to the whole group, we would be dead or the program would handle it.
-        if not handled:
+        if not handled and follows:
             child.order(signum)
-        elif signum == signal.SIGTERM and shield.has_handler(signum):
+        may_follow = follows or child.row[board.STATE] <= board.INITIALIZING
+        if signum == signal.SIGTERM and handled and may_follow and shield.has_handler(signum):
             self._crew.sigterm_at = time.monotonic()
 
     def _hear_ctrl_c(self, child: Child) -> None:
