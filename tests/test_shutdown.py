@@ -182,9 +182,11 @@ def slow_exit_hook(worker_id):
 
 
 @job(TORCHFIX_GRACE_SECONDS="0.5", start_method="fork")
-def test_at_the_epochs_end_exit_hooks_get_one_grace_for_each_worker_as_on_stock():
+@pytest.mark.parametrize("keep", [False, pytest.param(True, marks=persistent)])
+def test_after_a_whole_epoch_exit_hooks_get_one_grace_for_each_worker_as_on_stock(keep):
     child.TO_CLEAN_UP = 0
-    assert len(list(loader(Samples(2), worker_init_fn=slow_exit_hook, num_workers=8))) == 2
+    options = {"num_workers": 8, **({"persistent_workers": True} if keep else {})}
+    assert len(list(loader(Samples(2), worker_init_fn=slow_exit_hook, **options))) == 2
     assert said("flushed") == 8
 
 

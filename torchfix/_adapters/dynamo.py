@@ -12,7 +12,7 @@ _PACKAGE = __name__.partition(".")[0]
 def skip_our_code() -> None:
     """Call this whenever Dynamo or more of our modules have been imported."""
     # These are private names of torch's. Without them Dynamo traces us, which only takes time.
-    with suppress(KeyError, AttributeError):
+    with suppress(Exception):
         skip_code = sys.modules[NAME + ".eval_frame"].skip_code
         for name, module in list(sys.modules.items()):
             if name.startswith(_PACKAGE + "._"):

@@ -86,6 +86,7 @@ class Crew:
             self.error = error
         self.hurried |= hurry
         if self.released_at is None:
+            self.grace = self._choose_grace()
             self.released_at = time.monotonic()
         self.unregister()
         # Every step may be repeated, so a call that a handler has cut short can be made again.
@@ -97,6 +98,15 @@ class Crew:
         if pinned is not None:
             pinned.wake()
         self.wake_keeper()
+
+    def _choose_grace(self) -> float:
+        """Workers that have delivered everything get as long for their exit hooks as on stock."""
+        usual, owing = self.settings.grace, [worker for worker, _ in list(self.owed.values())]
+        if self.error or not all(self.children[worker].retired for worker in owing):
+            return usual
+        longer = self.layout.grace_after_epoch(usual, self.size)
+        # Only inside `next()` does the stall report explain a wait that has no limit.
+        return longer if self.call or longer < float("inf") else usual
 
     def abort(self) -> None:
         self.aborted = True

@@ -157,9 +157,6 @@ def _shut_down(crew: Crew, iterator: Any, bind: Bind, args: Sequence[Any], kwarg
     crew.unregister()
     if crew.layout.pids_flag:
         setattr(iterator, crew.layout.pids_flag, False)
-    is_delivered = all(crew.children[worker].retired for worker, _ in list(crew.owed.values()))
-    if crew.call is not None and is_delivered:  # `next()` has come to the epoch's end
-        crew.grace = crew.layout.grace_after_epoch(crew.settings.grace, crew.size)
     try:
         # With that fix off, only workers that we have already ended could have left a lock taken.
         if "shutdown" in crew.fixes or crew.released_at is None:
