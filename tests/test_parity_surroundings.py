@@ -14,7 +14,7 @@ import time
 
 import pytest
 import torch
-from support import indices, parity, results, take, until, workers_of
+from support import RELEASE, indices, parity, results, take, until, workers_of
 
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader, say
@@ -157,7 +157,7 @@ def test_the_process_is_as_before_after_a_loop():
 
 
 @pytest.mark.once
-@pytest.mark.skipif(not hasattr(torch, "compile"), reason="needs torch 2.0")
+@pytest.mark.skipif(RELEASE < (2, 4), reason="earlier ones cannot compile on their rows' Pythons")
 @parity(120)
 @pytest.mark.parametrize("first", ["dynamo", "loader"])
 def test_dynamo_traces_no_loader_code(first):

@@ -124,12 +124,14 @@ def _dump_start(worker: int, workers: int) -> int:
     return workers * _ROW_BYTES + worker * _DUMP_BYTES
 
 
-def write_folder(row: Any, folder: str) -> None:
-    """Name a temporary folder that the worker cannot remove itself if it is killed."""
+def write_folder(row: Any, folder: str) -> bool:
+    """Name a folder to remove when the worker has gone. False if its path does not fit."""
     path = os.fsencode(folder)
-    if _PATH_START + len(path) <= _ROW_BYTES:
-        row.cast("B")[_PATH_START : _PATH_START + len(path)] = path
-        row[_FOLDER] = len(path)  # last, so that a death cannot leave half a path
+    if _PATH_START + len(path) > _ROW_BYTES:
+        return False
+    row.cast("B")[_PATH_START : _PATH_START + len(path)] = path
+    row[_FOLDER] = len(path)  # last, so that a death cannot leave half a path
+    return True
 
 
 def read_folder(row: Any) -> Optional[str]:

@@ -38,6 +38,7 @@ class Link(NamedTuple):
 
 
 _TORCHS_PATIENCE = 5.0
+_REMOVAL_PRIORITY = -100  # of multiprocessing's exit hook that removes its temporary folder
 _row: Any = None
 
 
@@ -134,17 +135,23 @@ def _shorten_finalization() -> None:
 
 
 def _noting(get_temp_dir: Callable[[], str], row: Any) -> Callable[[], str]:
-    """Have the main process remove the folder that multiprocessing makes for a worker's socket."""
-    pid, lock = os.getpid(), threading.RLock()
-    # The last exit hook. Or the worker could exit while its feeder thread is making the folder.
-    util.Finalize(None, lock.acquire, exitpriority=-(2**31))
+    """Leave it to the main process to remove the folder that holds a worker's socket.
+
+    A killed worker cannot, and an exiting one would race its feeder thread, which fills the folder.
+    """
+    pid, lock, hooks = os.getpid(), threading.RLock(), vars(util)["_finalizer_registry"]
+    # Or the worker could exit while that thread is making the folder.
+    util.Finalize(None, lock.acquire, exitpriority=_REMOVAL_PRIORITY + 1)
 
     def noting() -> str:
-        if os.getpid() != pid or current_process()._config.get("tempdir"):  # type: ignore[attr-defined]
+        if os.getpid() != pid or vars(current_process())["_config"].get("tempdir"):
             return get_temp_dir()
         with lock:
-            folder = get_temp_dir()
-            board.write_folder(row, folder)
+            earlier, folder = set(hooks), get_temp_dir()
+            if board.write_folder(row, folder):
+                for key in set(hooks) - earlier:
+                    if key[0] == _REMOVAL_PRIORITY:
+                        hooks[key].cancel()
         return folder
 
     return noting
