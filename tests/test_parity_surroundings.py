@@ -2,10 +2,13 @@
 
 import ctypes
 import faulthandler
+import gc
 import multiprocessing
 import os
+import resource
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -14,7 +17,7 @@ import time
 
 import pytest
 import torch
-from support import RELEASE, indices, parity, results, take, until, workers_of
+from support import CUT_SHORT, RELEASE, indices, parity, results, said, take, until, workers_of
 
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader, say
@@ -72,6 +75,46 @@ def test_our_thread_takes_no_signal_that_the_program_blocks_later():
     os.kill(os.getpid(), signal.SIGUSR1)
     assert indices(batches) == list(range(12))
     assert signal.sigwait([signal.SIGUSR1]) == signal.SIGUSR1
+
+
+def freeze_clock():
+    now = time.monotonic()
+    time.monotonic = lambda: now
+
+
+def hold_many_files():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (2048, 2048))
+    while os.open(os.devnull, os.O_RDONLY) < 1024:  # beyond what `select` can watch
+        pass
+
+
+SET_UPS = {
+    "frozen_clock": freeze_clock,
+    "many_files": hold_many_files,
+    "fatal_sigpipe": lambda: signal.signal(signal.SIGPIPE, signal.SIG_DFL),
+    "own_sigurg": lambda: signal.signal(signal.SIGURG, lambda *_: say("SIGURG")),
+    "socket_timeout": lambda: socket.setdefaulttimeout(30),
+    "eager_collector": lambda: gc.set_threshold(1),
+}
+
+
+@parity
+@pytest.mark.parametrize("name", sorted(SET_UPS))
+def test_a_setting_of_the_whole_process(name):
+    SET_UPS[name]()
+    say(list(loader("abcd")), multiprocessing.active_children())
+    say(next(iter(loader("abcd" * 9))), multiprocessing.active_children())
+
+
+@pytest.mark.job(says=CUT_SHORT, TORCHFIX_GRACE_SECONDS="0.2")
+def test_time_limits_run_on_while_the_clock_is_frozen():
+    freeze_clock()
+    batches = iter(loader(Samples(work=parts.blocked), timeout=0.2))
+    until(lambda: said("busy") == 2)
+    with pytest.raises(RuntimeError, match="timed out"):
+        next(batches)
+    del batches
+    assert not multiprocessing.active_children()
 
 
 def segfaults(index):

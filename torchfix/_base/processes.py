@@ -119,6 +119,14 @@ def poller(*sources: Any) -> Callable[[Optional[float]], Sequence[Any]]:
     )
 
 
+def readable(sources: Sequence[Any], seconds: float) -> List[Any]:
+    """As `connection.wait`, which never times out while a program has frozen `time.monotonic`."""
+    if not hasattr(select, "poll"):
+        return connection.wait(sources, seconds)
+    events = dict(poller(*sources)(seconds))
+    return [each for each in sources if (each if type(each) is int else each.fileno()) in events]
+
+
 def kill_on_hangup(pipe: Any, pid: int) -> bool:
     """Have the kernel kill `pid` when this pipe's write end closes. False if it cannot.
 

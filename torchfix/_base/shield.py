@@ -18,7 +18,7 @@ from functools import partial
 from operator import itemgetter
 from typing import Any, Callable, Dict, List, Optional, Tuple, TypeVar
 
-from . import frames, signals
+from . import clock, frames, signals
 
 T = TypeVar("T")
 PATIENCE = 0.25
@@ -120,7 +120,7 @@ def _recent_handler(signum: int) -> Optional[bool]:
     Some restore the default for a second one. Lightning and ipykernel go on to ignore SIGINT.
     """
     entry, until = _former.get(signum, (None, 0.0))
-    return _seen.get(signum, entry if time.monotonic() - until < 1 else None)
+    return _seen.get(signum, entry if clock.now() - until < 1 else None)
 
 
 def runs_handler(frame: Any) -> bool:
@@ -161,7 +161,7 @@ class _Relay:
             return
         if not (_timer and _timer.has_sent(signum)) and callable(self.handler):
             _pending[signum] = self.handler
-        overdue = _timer is not None and _timer.due <= time.monotonic()
+        overdue = _timer is not None and _timer.due <= clock.now()
         if _safe or overdue or frames.program_may_catch(frame, signum, below=run.__code__):
             _interrupt(frame)
         elif _timer is None:
@@ -172,7 +172,7 @@ class _Timer:
     """Breaks into the main thread after `PATIENCE`, as its sampler may block for ever."""
 
     def __init__(self) -> None:
-        self.due = time.monotonic() + PATIENCE
+        self.due = clock.now() + PATIENCE
         self._signum, self._sent = _SIGINT, False
         if signals.NUDGE and signals.has_default_action(signals.NUDGE):
             # Not the same signal again: asyncio would count it, through its wake-up descriptor.
@@ -231,7 +231,7 @@ def _swap() -> None:
             _swapped.append(relay)
             relay.install(relay)
     if seen != _seen:
-        _former.update({signum: (entry, time.monotonic()) for signum, entry in _seen.items()})
+        _former.update({signum: (entry, clock.now()) for signum, entry in _seen.items()})
         _seen = seen
 
 

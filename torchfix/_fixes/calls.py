@@ -1,13 +1,12 @@
 """One call from the program into a loader: its signals, its errors and its traceback."""
 
 import os
-import time
 from _thread import get_ident
 from contextlib import suppress
 from inspect import CO_GENERATOR
 from typing import Any, Callable, Optional
 
-from .._base import shield
+from .._base import clock, shield
 from . import stall
 from .crew import Crew, Ended, Preempted
 
@@ -25,7 +24,7 @@ def attend(crew: Crew, function: Callable[..., Any], *args: Any) -> Any:
     if crew.error or crew.pid != os.getpid():
         raise crew.failure()
     outer = crew.call
-    crew.call, crew.waited, crew.waited_since_sigterm = (get_ident(), time.monotonic()), 0.0, 0.0
+    crew.call, crew.waited, crew.waited_since_sigterm = (get_ident(), clock.now()), 0.0, 0.0
     try:
         return function(*args)
     except Preempted as error:
@@ -58,7 +57,7 @@ def attend(crew: Crew, function: Callable[..., Any], *args: Any) -> Any:
 
 
 def note_interrupt(crew: Crew) -> None:
-    crew.interrupted, crew.interrupted_at = True, time.monotonic()
+    crew.interrupted, crew.interrupted_at = True, clock.now()
 
 
 def tidy(error: BaseException, crew: Optional[Crew] = None) -> None:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from multiprocessing import Pipe, connection
 from typing import Any, Callable, Dict, Optional
 
-from .._base import board, processes, signals, wakeup
+from .._base import board, clock, processes, signals, wakeup
 from . import worker_helper
 
 TO_ANSWER = 0.25  # a worker that has not begun to unwind by then is stuck in native code
@@ -62,7 +62,7 @@ class Child:
     def order(self, order: int) -> None:
         """Tell the worker to unwind or to die. The keeper repeats that, and then kills it."""
         if self.ordered_at is None and not self.gone:
-            self.row[board.ORDER], self.ordered_at = order, time.monotonic()
+            self.row[board.ORDER], self.ordered_at = order, clock.now()
 
     def nudge(self) -> None:
         if self.row[board.STATE] < board.LEAVING:
@@ -92,12 +92,15 @@ class Child:
         for end in (self.channel, self.far_channel, self.lifeline, self.far_lifeline):
             end.close()  # type: ignore[attr-defined]
 
-    def let_go(self) -> None:
-        """Break the cycles through the process, for programs that turn the collector off."""
-        self.close()
+    def remove_folder(self) -> None:
         folder = board.read_folder(self.row)
         if folder:
             shutil.rmtree(folder, ignore_errors=True)
+
+    def let_go(self) -> None:
+        """Break the cycles through the process, for programs that turn the collector off."""
+        self.close()
+        self.remove_folder()
         self.row = self._wake_keeper = None  # type: ignore[assignment]
         if self.process is not None:
             vars(self.process).pop("start", None)

@@ -4,13 +4,12 @@ It never holds the iterator, so that dropping the iterator can release it.
 """
 
 import os
-import time
 from contextlib import suppress
 from multiprocessing import Pipe
 from queue import Empty
 from typing import Any, Callable, Dict, FrozenSet, List, Optional, Tuple
 
-from .._base import board, processes, shield
+from .._base import board, clock, processes, shield
 from .._base.settings import DEFAULT_GRACE, Settings
 from .child import Child
 
@@ -87,7 +86,7 @@ class Crew:
         self.hurried |= hurry
         if self.released_at is None:
             self.grace = self._choose_grace()
-            self.released_at = time.monotonic()
+            self.released_at = clock.now()
         self.unregister()
         # Every step may be repeated, so a call that a handler has cut short can be made again.
         for child in self.children:
@@ -126,11 +125,11 @@ class Crew:
         while True:
             self.check()
             seconds = SLICE if timeout is None else max(0.0, min(SLICE, timeout - waited))
-            start = time.monotonic()
+            start = clock.now()
             if shield.wait(self, ready, seconds):
                 return
             # Any more than that was a pause: Ctrl-Z, a debugger, the program's own handler.
-            spent = min(time.monotonic() - start, seconds + 0.05)
+            spent = min(clock.now() - start, seconds + 0.05)
             waited += spent
             self.waited += spent
             # After Empty, torch would find a fresh death before the keeper can explain it.

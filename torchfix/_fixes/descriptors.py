@@ -13,7 +13,7 @@ import time
 from multiprocessing import connection, current_process, reduction
 from typing import Any, Callable, Dict, Optional
 
-from .._base import processes
+from .._base import clock, processes
 
 # We speak `multiprocessing.resource_sharer`'s private protocol, the same from 3.6 to 3.15.
 SUPPORTED = os.name == "posix" and sys.version_info < (3, 16)
@@ -63,8 +63,8 @@ class Fetcher:
             except (OSError, EOFError):
                 # Most likely the worker has died. Let the keeper say so, in better words.
                 crew, wait, _ = self._waiting
-                deadline = time.monotonic() + 1
-                while "dead_worker" in crew.fixes and time.monotonic() < deadline:
+                deadline = clock.now() + 1
+                while "dead_worker" in crew.fixes and clock.now() < deadline:
                     wait(lambda seconds: time.sleep(0.005) or True, None)  # type: ignore[func-returns-value]
                 raise
         return os.dup(self._fetched[address, key])

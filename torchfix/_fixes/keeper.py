@@ -7,12 +7,11 @@ the crew because no thread can be started safely from a finalizer, or at all dur
 import os
 import signal
 import threading
-import time
 from contextlib import suppress
-from multiprocessing import connection, synchronize, util
+from multiprocessing import synchronize, util
 from typing import Any, Callable, Dict, List, Optional
 
-from .._base import board, processes, shield, signals
+from .._base import board, clock, processes, shield, signals
 from . import deaths, stall
 from .child import TO_CLEAN_UP, Child
 from .crew import AFTER_SIGTERM, Crew
@@ -99,12 +98,12 @@ class Keeper:
         hang_ups = [when for source, when in self._hung_up.items() if source in sources]
         # The exit status follows in a moment, unless the dataset has closed our socket.
         if hang_ups and reaps:
-            seconds = min(seconds, max(0.001, time.monotonic() - max(hang_ups)))
-        for source in connection.wait([bell, *waiting], seconds):
+            seconds = min(seconds, max(0.001, clock.now() - max(hang_ups)))
+        for source in processes.readable([bell, *waiting], seconds):
             if source is bell:
                 source.recv_bytes()
             elif type(source) is int or not self._hear(sources[source]):
-                self._hung_up[source] = time.monotonic()
+                self._hung_up[source] = clock.now()
         for child in live:
             if reaps and child.has_exited():
                 self._hear(child)
@@ -138,7 +137,7 @@ class Keeper:
             child.order(signum)
         may_follow = follows or child.row[board.STATE] <= board.INITIALIZING
         if signum == signal.SIGTERM and handled and may_follow and shield.has_handler(signum):
-            self._crew.sigterm_at = time.monotonic()
+            self._crew.sigterm_at = clock.now()
 
     def _hear_ctrl_c(self, child: Child) -> None:
         """Only the workers see a Ctrl-C that lands in the training step and is caught there."""
@@ -146,7 +145,7 @@ class Keeper:
         count = child.sigint_count - child.row[board.OWN_SIGINTS]
         if count > self._ctrl_c_count:  # not just another worker's report of it
             self._ctrl_c_count = count
-            known = time.monotonic() - self._crew.interrupted_at < 0.5
+            known = clock.now() - self._crew.interrupted_at < 0.5
             if not known and shield.ctrl_c_raises():
                 self._crew.interrupted = True
 
@@ -165,13 +164,14 @@ class Keeper:
     def _bury(self, child: Child) -> None:
         crew = self._crew
         child.gone = True
+        child.remove_folder()  # now, while the other workers are still exiting
         expected = crew.released_at is not None or (child.retired and not child.exit_code)
         if not expected and "dead_worker" in crew.fixes:
             crew.release(deaths.explain(crew, child))
 
     def _enforce(self, live: List[Child]) -> None:
         """Walk each worker that has to go through: grace, unwinding, SIGKILL."""
-        crew, now = self._crew, time.monotonic()
+        crew, now = self._crew, clock.now()
         late = False
         if crew.released_at is not None:
             # On stock, a SIGTERM ends the workers however long it would otherwise wait for them.
@@ -197,7 +197,7 @@ class Keeper:
             elif repeat or child.ordered_at > self._nudged_at:
                 child.nudge()
         if repeat or any((child.ordered_at or 0) > self._nudged_at for child in live):
-            self._nudged_at = time.monotonic()
+            self._nudged_at = clock.now()
         if overdue:
             processes.kill_trees(overdue)
 

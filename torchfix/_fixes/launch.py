@@ -6,10 +6,9 @@ import pickle
 import sys
 import time
 from contextlib import contextmanager, suppress
-from multiprocessing import connection
 from typing import Any, Callable, Dict, Iterator, Optional, Tuple
 
-from .._base import board, processes, shield, signals
+from .._base import board, clock, processes, shield, signals
 from . import fork_alarm, roster, worker
 from .child import Child
 from .crew import Crew
@@ -83,8 +82,8 @@ def _fork(crew: Crew, child: Child, follows: bool) -> None:
 
 def wait_until_guarded(crew: Crew) -> None:
     """The program may set a handler next, and a worker that has not run yet would miss that."""
-    deadline = time.monotonic() + shield.PATIENCE / 2
-    while crew.method == "fork" and time.monotonic() < deadline and crew.released_at is None:
+    deadline = clock.now() + shield.PATIENCE / 2
+    while crew.method == "fork" and clock.now() < deadline and crew.released_at is None:
         if all(child.row[board.STATE] for child in crew.children):
             return
         time.sleep(0.0003)
@@ -102,7 +101,7 @@ def _blame_setting(error: BaseException, method: str) -> None:
 def _abort(launch: _Launch) -> None:
     """End a process whose `start()` was cut short, before it fails on its half of a pickle."""
     server = _servers.get(os.getpid())
-    if launch.status >= 0 and connection.wait([launch.status], 0.1):
+    if launch.status >= 0 and processes.readable([launch.status], 0.1):
         launch.pid = int.from_bytes(os.read(launch.status, 8), sys.byteorder)
     elif launch.status != -1 and server and getattr(server, "_forkserver_pid", None):
         serving = (c for w in roster.crews if w.method == "forkserver" for c in w.children)

@@ -6,7 +6,7 @@ import re
 import time
 from typing import Dict, List, Sequence, Tuple
 
-from .._base import board, processes, signals
+from .._base import board, clock, processes, signals
 from . import worker_helper
 from .child import Child
 from .crew import Crew
@@ -23,8 +23,8 @@ def collect(crew: Crew, children: Sequence[Child], patience: float) -> Dict[Chil
     for child in children:
         crew.board.clear_dump(child.number)
         child.ask(worker_helper.ASK_STACK)
-    silent, deadline = children, time.monotonic() + patience
-    while silent and time.monotonic() < deadline:
+    silent, deadline = children, clock.now() + patience
+    while silent and clock.now() < deadline:
         time.sleep(0.005)
         silent = [child for child in silent if child.row[board.DUMPS] == answers[child]]
     # These hold the GIL, so their frames stand still and faulthandler's C handler can read them.
@@ -35,11 +35,11 @@ def collect(crew: Crew, children: Sequence[Child], patience: float) -> Dict[Chil
         if not child.gone and signals.DUMP:
             processes.send(target, signals.DUMP)
     stacks: Dict[Child, Stack] = {}
-    deadline = time.monotonic() + patience
+    deadline = clock.now() + patience
     while True:
         before = stacks
         stacks = {child: parse(crew.board.dump(child.number)) for child in children}
-        if not silent or time.monotonic() > deadline or (stacks == before and all(stacks.values())):
+        if not silent or clock.now() > deadline or (stacks == before and all(stacks.values())):
             return stacks
         time.sleep(0.02)
 

@@ -7,7 +7,7 @@ import traceback
 from contextlib import suppress
 from typing import Any, Dict, List, Optional, Sequence, Tuple
 
-from .._base import board, processes, shield
+from .._base import board, clock, processes, shield
 from . import stacks
 from .child import Child
 from .crew import Crew
@@ -40,14 +40,14 @@ class Watch:
     def __init__(self, crew: Crew) -> None:
         self._crew, self._threshold = crew, threshold(crew)
         self._call: Optional[Tuple[int, float]] = None
-        self._looked_at = time.monotonic()
+        self._looked_at = clock.now()
         self._waited = self._due = 0.0
 
     def interval(self) -> float:
         return min(self._threshold / 4 or 30, 1 if self._call and self._threshold else 30)
 
     def look(self) -> None:
-        crew, call, now = self._crew, self._crew.call, time.monotonic()
+        crew, call, now = self._crew, self._crew.call, clock.now()
         overslept = now - self._looked_at > self.interval() * 1.5 + 0.1  # the job was paused
         since, self._looked_at = max(self._looked_at, call[1] if call else now), now
         if call != self._call:
@@ -67,7 +67,7 @@ class Watch:
                         f"DataLoader has waited {_span(self._waited)}. The run goes on.",
                         facts,
                     )
-            self._looked_at = time.monotonic()
+            self._looked_at = clock.now()
 
 
 def _span(seconds: float) -> str:

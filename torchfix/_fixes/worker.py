@@ -13,7 +13,7 @@ from multiprocessing import current_process, util
 from queue import Empty
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence
 
-from .._base import board, processes
+from .._base import board, clock, processes
 from .._base.board import BATCH, LOADING, POSITION, STATE, STOP
 from . import samples, worker_helper, worker_signals
 from .worker_signals import Leave
@@ -243,7 +243,7 @@ class _Done:
         return bool(self._row[STOP] or (self._event is not None and self._event.is_set()))
 
     def wait(self, timeout: Optional[float] = None) -> bool:
-        start = time.monotonic()
-        while not self.is_set() and (timeout is None or time.monotonic() - start < timeout):
+        start = clock.now()
+        while not self.is_set() and (timeout is None or clock.now() - start < timeout):
             time.sleep(0.005)
         return self.is_set()
