@@ -14,6 +14,7 @@ import sys
 import tempfile
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -90,6 +91,7 @@ def hold_many_files():
 
 SET_UPS = {
     "frozen_clock": freeze_clock,
+    "mocked_open": lambda: mock.patch("builtins.open", mock.mock_open(read_data="a")).start(),
     "many_files": hold_many_files,
     "fatal_sigpipe": lambda: signal.signal(signal.SIGPIPE, signal.SIG_DFL),
     "own_sigurg": lambda: signal.signal(signal.SIGURG, lambda *_: say("SIGURG")),
