@@ -210,3 +210,12 @@ def test_a_monitor_can_look_at_the_queue_of_results():
     next(batches)
     until(lambda: queue.qsize() == 2 and not queue.empty())
     say(indices(batches), queue.qsize(), queue.empty(), results(abs))
+
+
+@parity
+def test_a_profiler_can_read_each_methods_name_and_source():
+    list(loader(range(2)))
+    for name in ("__init__", "__next__", "_shutdown_workers", "__del__"):
+        method = getattr(ITERATOR, name)
+        say(method.__name__, method.__qualname__, method.__module__, inspect.signature(method))
+        say(inspect.getsourcelines(method)[1])

@@ -6,7 +6,7 @@ exception. A suspended generator is already inside its `try` when it is closed.
 
 import os
 import sys
-from functools import partial
+from functools import partial, update_wrapper
 from operator import attrgetter
 from typing import Any, Callable, Generator, List, Optional
 
@@ -23,6 +23,7 @@ class Finalizer(property):
     def __init__(self, default: Callable[[Any], None]) -> None:
         super().__init__(attrgetter(ATTRIBUTE))
         self._default = default
+        update_wrapper(self, default, updated=())  # type: ignore[arg-type]
 
     def __call__(self, owner: object) -> None:
         """For a subclass or a monkey-patch that calls it on the class."""

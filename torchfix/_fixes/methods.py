@@ -168,12 +168,12 @@ def _shut_down(crew: Crew, iterator: Any, bind: Bind, args: Sequence[Any], kwarg
 def _finalizer(original: Any) -> Callable[[Any], None]:
     is_finalizing = sys.is_finalizing
 
+    @wraps(original, updated=())
     def __del__(self: Any) -> None:
         if "_torchfix" in self.__dict__ and not is_finalizing():
             return drops.finalize(original.__get__(self))
         original.__get__(self)()
 
-    __del__.__wrapped__ = original  # type: ignore[attr-defined]
     __del__._torchfix_wrapper = __del__.__code__  # type: ignore[attr-defined]
     return __del__
 
