@@ -25,7 +25,6 @@ from torchfix._doctor.parts import Samples, loader, say
 
 
 def descriptors():
-    multiprocessing.active_children()
     return len(os.listdir("/proc/self/fd"))
 
 
@@ -184,6 +183,16 @@ def test_the_program_sets_tmpdir_after_its_first_loader():
     os.mkdir("later")
     os.environ["TMPDIR"] = os.path.abspath("later")
     say(os.path.basename(tempfile.gettempdir()) == "later")
+
+
+@pytest.mark.job
+@pytest.mark.parametrize("count", [1, 9])
+def test_no_descriptor_is_left_for_the_next_start_to_close(count):  # stock's joins see to that
+    list(loader("a"))
+    multiprocessing.active_children()
+    before = descriptors()
+    list(zip(range(count), loader("abcd", num_workers=3)))
+    assert descriptors() == before
 
 
 @parity

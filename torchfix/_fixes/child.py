@@ -5,7 +5,7 @@ import shutil
 import threading
 import time
 from contextlib import suppress
-from multiprocessing import Pipe, connection
+from multiprocessing import Pipe, connection, process
 from typing import Any, Callable, Dict, Optional
 
 from .._base import board, clock, processes, signals, wakeup
@@ -106,6 +106,9 @@ class Child:
             vars(self.process).pop("start", None)
             for name in ("poll", "terminate") if self.pid else ():
                 vars(self.popen).pop(name, None)
+            if self.pid and self.popen.returncode is not None:
+                # As `join` does, or its descriptors would stay open until the next `start`.
+                vars(process)["_children"].discard(self.process)
 
     def _poll(self, flag: int = getattr(os, "WNOHANG", 0)) -> Optional[int]:
         # Of two threads that reap at once, the loser takes the process for alive. The keeper is
