@@ -175,7 +175,9 @@ def fails(index):
     "kind",
     [
         pytest.param("interrupt", marks=job(**LONG_GRACE)),
-        pytest.param("timeout", marks=job(TORCHFIX_GRACE_SECONDS="0.1", says=CUT_SHORT)),
+        pytest.param(  # A spawned worker would still be starting at the time-out.
+            "timeout", marks=job(start_method="fork", TORCHFIX_GRACE_SECONDS="0.1", says=CUT_SHORT)
+        ),
         pytest.param("dataset", marks=job),
     ],
 )

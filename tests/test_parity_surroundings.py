@@ -99,7 +99,7 @@ SET_UPS = {
 }
 
 
-@parity
+@parity(start_method="fork")  # stock torch cannot spawn while `open` is mocked
 @pytest.mark.parametrize("name", sorted(SET_UPS))
 def test_a_setting_of_the_whole_process(name):
     SET_UPS[name]()

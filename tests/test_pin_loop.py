@@ -33,6 +33,10 @@ def pinned(dataset, **options):
     return loader(dataset, pin_memory=True, **options)
 
 
+def announced(index):
+    say("loaded")
+
+
 @fix("pin_loop")
 @job
 def test_pytorch_23646_nothing_is_pinned_after_shutdown():
@@ -41,7 +45,7 @@ def test_pytorch_23646_nothing_is_pinned_after_shutdown():
         parts.wait_for()
         return tensor
 
-    batches = pinned(Samples(work=lambda index: say("loaded")), num_workers=2)
+    batches = pinned(Samples(work=announced), num_workers=2)
     torch.Tensor.pin_memory = slow_pin
     batches = iter(batches)
     until(lambda: said("pinning") and said("loaded") == 4)

@@ -87,7 +87,8 @@ def wait_on(work, timeout=0):
     ],
 )
 def test_the_report_has_the_workers_stack(launch, work, activity):
-    job = launch(wait_on, work, **SOON)
+    # A spawned worker would use the CPU for its imports within the report's period.
+    job = launch(wait_on, work, start_method="fork", **SOON)
     job.until(lambda: f"in {work}\n" in job.stderr, "stack")
     assert f"(pid {job.workers[0]}) is {activity}:" in job.stderr
     if work != "blocked_in_native_code":
