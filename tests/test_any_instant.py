@@ -26,7 +26,7 @@ from support import (
 )
 
 import torchfix
-from torchfix._base import processes
+from torchfix._base import processes, shield
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, index_of, loader, say
 
@@ -105,6 +105,41 @@ def test_sigint_at_each_line_in_turn(phase, options):
     while trial(phase, options, done):
         all_gone(PROMPT)
     assert len(done) > 20
+
+
+@job
+@pytest.mark.parametrize("has_sigurg", [False, True])
+def test_a_second_signal_at_each_line_that_holds_back_the_first(has_sigurg):
+    done, sent, handled = set(), [], []
+    for signum in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGURG)[: 2 + has_sigurg]:
+        signal.signal(signum, lambda signum, frame: handled.append(signum))
+
+    def send(signum):
+        sent.append(signum)
+        os.kill(os.getpid(), signum)
+
+    def trace(frame, event, argument):
+        place = frame.f_code.co_filename, frame.f_lineno
+        if event == "line" and place[0] == shield.__file__ and place not in done:
+            if sent[-1] == signal.SIGUSR1:
+                done.add(place)
+                send(signal.SIGUSR2)
+        return trace
+
+    def sampler():
+        for _ in range(100):
+            if batches is not None:
+                sys.settrace(trace)
+                send(signal.SIGUSR1)
+                sys.settrace(None)
+            yield [0]
+
+    batches = None
+    batches = iter(loader(Samples(), batch_sampler=sampler()))
+    assert indices(batches) == [0] * 100
+    time.sleep(2 * shield.PATIENCE)  # a timer that was left running would now send a SIGINT
+    assert sorted(handled) == sorted(sent)
+    assert len(done) > 10 and sent[-1] == signal.SIGUSR1
 
 
 @fix("shutdown")

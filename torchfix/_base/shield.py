@@ -188,7 +188,9 @@ class _Timer:
     def _run(self, main: int) -> None:
         if not self._over.acquire(True, PATIENCE):
             with self._firing:
-                if not self._cancelled:
+                # A second signal can make a timer while the first one's is being made. Only one
+                # of them is kept, and the other's SIGINT would be taken for a Ctrl-C.
+                if _timer is self and not self._cancelled:
                     self._sent = True
                     send_to_thread(main, self._signum)
 
