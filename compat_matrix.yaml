@@ -109,7 +109,7 @@ results:
   torch-2.10.0: {"passed": 133, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-25"}
   torch-2.11.0: {"passed": 133, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-25"}
   torch-2.12.1: {"passed": 133, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-25"}
-  torch-2.13.0: {"passed": 314, "failed": 1, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-26"}
+  torch-2.13.0: {"passed": 317, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-26"}
   torch-2.14.1: {"passed": 133, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-25"}
   torch-2.15.0: {"passed": 261, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-26"}
   torch-2.16.0: {"passed": 261, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-26"}
