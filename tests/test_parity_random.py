@@ -65,6 +65,8 @@ def draw(rng):
     kind = rng.choice(kinds[:4] if Iterable is object else kinds)
     if kind == "stream":
         options.update(shuffle=False, in_order=True)
+        # Before that, timing decides at which worker the next epoch begins, on stock too.
+        options["persistent_workers"] &= RELEASE >= (1, 12)
     if kind == "unbatched":
         options.update(batch_size=None, drop_last=False)
         options["shuffle"] &= RELEASE >= (1, 7)  # some earlier ones refuse that
