@@ -71,10 +71,15 @@ def test_exit_hooks_finish(how):
     say("found", sorted(name for name in os.listdir(".") if name.startswith("flushed")))
 
 
+def with_ever_slower_exit_hooks(worker_id):
+    # Stock torch waits 5 s for each worker in turn, and 1.7 then terminates that one.
+    with_exit_hook(3.5 * (worker_id + 1), worker_id)
+
+
 @pytest.mark.once
 @parity
 def test_exit_hooks_that_outlast_the_grace_finish_at_the_epochs_end():
-    say(indices(loader(Samples(4), worker_init_fn=functools.partial(with_exit_hook, 7.5))))
+    say(indices(loader(Samples(4), worker_init_fn=with_ever_slower_exit_hooks)))
 
 
 def takes_a_moment(index):

@@ -1,7 +1,7 @@
 """Each name in TORCHFIX_DISABLE turns off its own fix and no other, in any combination."""
 
 import itertools
-import multiprocessing
+import multiprocessing.queues
 import os
 import random
 import signal
@@ -84,6 +84,14 @@ def dead_worker():
     return True
 
 
+def turn_off(names):
+    os.environ["TORCHFIX_DISABLE"] = ",".join(names)
+    # Without either of these, a pinning loader has torch's own shutdown. That can close the result
+    # queue before its feeder thread has written, and older Pythons then print a BrokenPipeError.
+    is_stock = "shutdown" in names or "pin_loop" in names
+    multiprocessing.queues.Queue._ignore_epipe = property(lambda _: is_stock, lambda *_: None)
+
+
 def nothing_is_left():
     # Torch's own shutdown wakes the pin thread through the result queue. If a worker has exited
     # with that queue's write lock, the feeder thread waits for ever, on stock torch too.
@@ -94,7 +102,7 @@ def nothing_is_left():
 @job(start_method="fork")
 @pytest.mark.parametrize("off", SOME, ids=",".join)
 def test_each_fix_has_its_effect_unless_it_is_named(off):
-    os.environ["TORCHFIX_DISABLE"] = ",".join(off)
+    turn_off(off)
     parts.allow_pinning()
     effects = (interrupts, shutdown, pin_loop, worker, stall_report, dead_worker)
     assert {effect.__name__ for effect in effects if not effect()} == set(off)
@@ -106,7 +114,7 @@ def test_each_fix_has_its_effect_unless_it_is_named(off):
 def test_every_combination_loads_and_leaves():
     parts.allow_pinning()
     for off, pin in itertools.product(EVERY, (False, True)):
-        os.environ["TORCHFIX_DISABLE"] = ",".join(off)
+        turn_off(off)
         assert indices(loader(Samples(3), pin_memory=pin)) == [0, 1, 2]
         assert next(iter(loader(range(9), pin_memory=pin, collate_fn=len))) == 1
         until(nothing_is_left)
