@@ -85,8 +85,13 @@ def until(condition, limit=0):
         time.sleep(0.002)
 
 
-def all_gone(limit=0):
-    until(lambda: not multiprocessing.active_children() and threading.active_count() == 1, limit)
+def all_gone(limit=0, but=None):
+    """Wait until there is no child, and one thread besides those that are named `but`."""
+
+    def threads():
+        return sum(thread.name != but for thread in threading.enumerate())
+
+    until(lambda: not multiprocessing.active_children() and threads() == 1, limit)
 
 
 def said(word):

@@ -99,8 +99,13 @@ SET_UPS = {
 }
 
 
-@parity(start_method="fork")  # stock torch cannot spawn while `open` is mocked
-@pytest.mark.parametrize("name", sorted(SET_UPS))
+@pytest.mark.parametrize(
+    "name",
+    [  # Stock torch cannot spawn while `open` is mocked.
+        pytest.param(name, marks=parity(start_method="fork") if name == "mocked_open" else parity)
+        for name in sorted(SET_UPS)
+    ],
+)
 def test_a_setting_of_the_whole_process(name):
     SET_UPS[name]()
     say(list(loader("abcd")), multiprocessing.active_children())

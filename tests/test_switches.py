@@ -9,7 +9,7 @@ import threading
 import time
 
 import pytest
-from support import allow, gated, indices, job, said, take, until, workers_of
+from support import all_gone, allow, gated, indices, job, said, take, until, workers_of
 
 import torchfix
 from torchfix._base.settings import FIXES
@@ -84,19 +84,22 @@ def dead_worker():
     return True
 
 
-def turn_off(names):
-    os.environ["TORCHFIX_DISABLE"] = ",".join(names)
-    # Without either of these, a pinning loader has torch's own shutdown. That can close the result
-    # queue before its feeder thread has written, and older Pythons then print a BrokenPipeError.
-    is_stock = "shutdown" in names or "pin_loop" in names
-    multiprocessing.queues.Queue._ignore_epipe = property(lambda _: is_stock, lambda *_: None)
+def has_stock_shutdown(off):
+    """Without either of these fixes, a pinning loader is ended by torch's own shutdown."""
+    return "shutdown" in off or "pin_loop" in off
 
 
-def nothing_is_left():
-    # Torch's own shutdown wakes the pin thread through the result queue. If a worker has exited
-    # with that queue's write lock, the feeder thread waits for ever, on stock torch too.
-    others = {thread.name for thread in threading.enumerate()} - {"MainThread", "QueueFeederThread"}
-    return not others and not multiprocessing.active_children()
+def turn_off(off):
+    os.environ["TORCHFIX_DISABLE"] = ",".join(off)
+    # Torch's shutdown can close the result queue before its feeder thread has written, and older
+    # Pythons then print a BrokenPipeError.
+    ignores = property(lambda _: has_stock_shutdown(off), lambda *_: None)
+    multiprocessing.queues.Queue._ignore_epipe = ignores
+
+
+def nothing_is_left(off):
+    # After torch's shutdown, that feeder can wait for ever for a lock that an exited worker holds.
+    all_gone(but="QueueFeederThread" if has_stock_shutdown(off) else None)
 
 
 @job(start_method="fork")
@@ -106,18 +109,19 @@ def test_each_fix_has_its_effect_unless_it_is_named(off):
     parts.allow_pinning()
     effects = (interrupts, shutdown, pin_loop, worker, stall_report, dead_worker)
     assert {effect.__name__ for effect in effects if not effect()} == set(off)
-    until(nothing_is_left)
+    nothing_is_left(off)
 
 
 @pytest.mark.once
 @job(120, start_method="fork")
 def test_every_combination_loads_and_leaves():
     parts.allow_pinning()
-    for off, pin in itertools.product(EVERY, (False, True)):
+    # Those that can leave a feeder thread behind come last.
+    for off, pin in itertools.product(sorted(EVERY, key=has_stock_shutdown), (False, True)):
         turn_off(off)
         assert indices(loader(Samples(3), pin_memory=pin)) == [0, 1, 2]
         assert next(iter(loader(range(9), pin_memory=pin, collate_fn=len))) == 1
-        until(nothing_is_left)
+        nothing_is_left(off)
 
 
 @job(start_method="fork", TORCHFIX_DISABLE="pin_loop", CUDA_VISIBLE_DEVICES="")
