@@ -2,11 +2,13 @@
 
 import gc
 import os
+import resource
 import signal
 import statistics
 import sys
 import time
-from typing import Any, List
+from contextlib import suppress
+from typing import Any, Callable, List
 
 import torch
 
@@ -37,6 +39,54 @@ def _per_batch(batches: Any, warm_up: int, count: int) -> None:
 def images(pin: bool = False) -> None:
     dataset = Constant(torch.rand(3, 224, 224), 10**6)
     _per_batch(loader(dataset, batch_size=32, pin_memory=pin), 6, 50)
+
+
+def _first(samples: List[Any]) -> Any:
+    return samples[0]
+
+
+class Made(Samples):
+    """Each sample is made anew, as a real dataset's is."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self.make, self.size = make, 10**6
+
+    def __getitem__(self, index: int) -> Any:
+        return self.make()
+
+
+def _pair() -> Any:
+    return torch.zeros(16), 1
+
+
+def _tokens() -> Any:
+    return {f"field_{number}": torch.zeros(128, dtype=torch.long) for number in range(8)}
+
+
+def _targets() -> Any:
+    return {name: torch.zeros(5, 4) for name in ("boxes", "labels", "areas")}
+
+
+def _blob() -> Any:
+    return bytes(8 << 20)
+
+
+def two_tensors() -> None:
+    _per_batch(loader(Made(_pair), batch_size=4), 50, 600)
+
+
+def eight_tensors() -> None:
+    _per_batch(loader(Made(_tokens), batch_size=4), 20, 200)
+
+
+def many_tensors(limit: int = 0) -> None:
+    if limit:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+    _per_batch(loader(Made(_targets), batch_size=32, collate_fn=list), 4, 20)
+
+
+def blobs() -> None:
+    _per_batch(loader(Made(_blob), collate_fn=_first), 6, 30)
 
 
 def strings() -> None:
@@ -113,6 +163,85 @@ def start(workers: int) -> None:
     say("value", now() - begin)
 
 
+def first_batch(workers: int) -> None:
+    list(loader(Samples(1)))
+    times = []
+    for _ in range(5):
+        begin = now()
+        batches = iter(loader(Samples(), num_workers=workers, worker_init_fn=None))
+        next(batches)
+        times.append(now() - begin)
+        del batches
+    say("value", statistics.median(times))
+
+
+def _open_descriptors() -> int:
+    return len(os.listdir("/proc/self/fd")) - 1
+
+
+def loader_descriptors() -> None:
+    list(loader(Samples(1)))
+    time.sleep(0.2)
+    before = _open_descriptors()
+    batches = iter(loader(Constant("x", 100), num_workers=8))
+    next(batches)
+    say("value", _open_descriptors() - before)
+
+
+def receiving_descriptors(tensors: int) -> None:
+    """The fewest free descriptors with which a batch arrives, less its count of tensors."""
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    list(loader(Samples(1)))
+    for spare in range(2 * tensors):
+        batches = iter(loader(Samples(tensors), batch_size=tensors, num_workers=1, collate_fn=list))
+        time.sleep(0.2)
+        room = _open_descriptors() + tensors + spare
+        resource.setrlimit(resource.RLIMIT_NOFILE, (room, limits[1]))
+        try:
+            with suppress(OSError, RuntimeError):
+                next(batches)
+                return say("value", spare)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+            del batches
+            gc.collect()
+            time.sleep(0.2)
+
+
+def _proportional_bytes(pids: List[int]) -> int:
+    total = 0
+    for pid in pids:
+        with open(f"/proc/{pid}/smaps_rollup") as file:
+            total += sum(int(line.split()[1]) << 10 for line in file if line.startswith("Pss_Anon"))
+    return total
+
+
+def _shared_bytes() -> int:
+    with open("/proc/meminfo") as file:
+        return sum(int(line.split()[1]) << 10 for line in file if line.startswith("Shmem:"))
+
+
+def job_memory(kind: str) -> None:
+    """The most that the job holds, private and shared, whenever its workers have caught up."""
+    options, count = {
+        "images": ({"dataset": Constant(torch.rand(3, 224, 224), 10**6), "batch_size": 320}, 6),
+        "epoch": ({"dataset": Made(_pair), "batch_size": 4}, 6000),
+    }[kind]
+    before, batches, sizes = _shared_bytes(), iter(loader(**options)), []
+    pids = [os.getpid(), *(worker.pid for worker in _workers(batches))]
+    for _ in range(3):
+        for _ in range(count // 3):
+            batch = next(batches)
+        time.sleep(0.7)
+        sizes.append(_proportional_bytes(pids) + _shared_bytes() - before)
+    del batch
+    say("value", max(sizes))
+
+
+def _workers(batches: Any) -> List[Any]:
+    return list(getattr(batches, "_workers", None) or batches.workers)
+
+
 def _private_bytes(pid: int) -> int:
     with open(f"/proc/{pid}/smaps_rollup") as file:
         return sum(int(line.split()[1]) << 10 for line in file if line.startswith("Private_Dirty"))
@@ -122,7 +251,7 @@ def _settled_workers(batches: Any) -> List[int]:
     for _ in range(200):
         next(batches)
     time.sleep(0.2)
-    return [worker.pid for worker in getattr(batches, "_workers", None) or batches.workers]
+    return [worker.pid for worker in _workers(batches)]
 
 
 def worker_memory() -> None:

@@ -87,15 +87,34 @@ def _imports(stock: str, patched: str) -> Any:
 
 def all_measures() -> List[Measure]:
     m, hold, native = Measure, jobs.wait_at_break, "blocked_in_native_code"
+    spare = _job(jobs.receiving_descriptors, 300)
     found = [
-        m("images", "A batch of 32 images", _job(jobs.images), 25, ratio=1.01),
-        m("strings", "A batch of one tiny string", _job(jobs.strings), 25, ratio=1.05),
+        m("two", "A batch of 2 small tensors", _job(jobs.two_tensors), 15, ratio=0.6),
+        m("eight", "A tokenizer's 8 tensors", _job(jobs.eight_tensors), 15, ratio=0.5),
+        m("many", "A detector's 96 tensors", _job(jobs.many_tensors), 15, ratio=0.4),
+        m("many-1024", "The same, `ulimit -n 1024`", _job(jobs.many_tensors, 1024), 15, ratio=0.4),
+        m("bytes", "A batch of 8 MB of bytes", _job(jobs.blobs), 15, ratio=1.0),
+        m("strings", "A batch of one tiny string", _job(jobs.strings), 25, ratio=1.0),
+        m("images", "A batch of 32 images", _job(jobs.images), 25, ratio=1.0),
+        m("first-2", "First batch, 2 workers", _job(jobs.first_batch, 2), 25, ratio=1.05),
+        m("first-8", "First batch, 8 workers", _job(jobs.first_batch, 8), 15, ratio=1.05),
+        m("held", "Descriptors, 8 workers", _job(jobs.loader_descriptors), 1, "", limit=40),
+        m("spare", "Descriptors beyond 300 tensors'", spare, 1, "", extra=0),
+        m(
+            "big",
+            "Memory, batches of 320 images",
+            _job(jobs.job_memory, "images"),
+            3,
+            "B",
+            extra=4e6,
+        ),
+        m("long", "Memory, 6,000 batches", _job(jobs.job_memory, "epoch"), 3, "B", extra=4e6),
         m("calls", "Our calls, `num_workers=0`", _job(jobs.calls_without_workers), 1, "", limit=0),
         m("epoch", "A short epoch, 2 GB heap", _job(jobs.short_epoch), 11, ratio=1.0),
         m("cut", "A pass cut short by `break`", _job(jobs.cut_short), 3, ratio=0.7),
     ]
     if torch.cuda.is_available():
-        found.insert(1, m("pinned", "The same, pinned", _job(jobs.images, True), 25, ratio=1.01))
+        found.insert(7, m("pinned", "The same, pinned", _job(jobs.images, True), 25, ratio=1.0))
     for work, state, rounds in (("quick", "idle", 15), (native, "stuck", 3)):
         take = _held(_break, hold, 8, work)
         found.append(m(f"break-{state}", f"Wait at `break`, 8 {state}", take, rounds, ratio=1.0))

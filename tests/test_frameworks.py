@@ -6,12 +6,13 @@ import os
 import pdb
 import signal
 import sys
+import threading
 import warnings
 from pathlib import Path
 
 import pytest
 import torch
-from support import LONG_GRACE, PROMPT, all_gone, ctrl_c, fix, indices, job, take, until
+from support import LONG_GRACE, PROMPT, Calls, all_gone, ctrl_c, fix, indices, job, take, until
 
 import torchfix
 from torchfix._doctor.harness import is_running
@@ -157,6 +158,20 @@ def test_stateful_loader_saves_on_sigterm_and_resumes(persistent):
     torchfix.release()
     all_gone()
     assert sorted(indices(first)) == list(range(20))
+
+
+def unpicklable_at_3(index):
+    return threading.Lock() if index == 3 else index
+
+
+@fix("1")
+@job(START)
+def test_a_stateful_loader_raises_an_unpicklable_batch_in_its_turn():
+    batches = iter(stateful(Calls(6, unpicklable_at_3), batch_size=None))
+    assert [next(batches) for _ in range(3)] == [0, 1, 2]
+    with pytest.raises(TypeError, match="cannot pickle"):
+        next(batches)
+    assert list(batches) == [4, 5]
 
 
 class InterruptsOnce(list):

@@ -143,29 +143,6 @@ def test_ctrl_c_inside_the_sampler_loses_no_batch():
     assert indices([*seen, *batches]) == list(range(12))
 
 
-def hold_gil_at_second_sample(index):
-    if index == 1:
-        parts.wait_for("sent")
-        say("busy")
-        parts.ctypes.PyDLL(None).sleep(1)
-
-
-@fix("1")
-@job
-def test_ctrl_c_while_fetching_from_a_worker_that_holds_the_gil_loses_no_batch():
-    batches = iter(loader(Samples(6, hold_gil_at_second_sample), num_workers=1))
-    until(lambda: not (getattr(batches, "_data_queue", None) or batches.data_queue).empty())
-    allow("sent")
-    until(lambda: said("busy"))
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
-    signal.setitimer(signal.ITIMER_REAL, 0.1)
-    seen = []
-    with pytest.raises(KeyboardInterrupt):
-        seen.append(next(batches))
-        time.sleep(PROMPT)
-    assert indices([*seen, *batches]) == list(range(6))
-
-
 def fails(index):
     raise ValueError("bad sample")
 

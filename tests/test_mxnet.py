@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import tempfile
 import threading
 import time
 
@@ -132,3 +133,21 @@ def test_a_loader_can_be_made_in_a_thread():
     thread.start()
     thread.join()
     assert labels(made[0]) == list(range(6))
+
+
+def with_lock(samples):
+    return threading.Lock()
+
+
+@fix("1")
+@job
+def test_a_batch_that_cannot_be_pickled_is_an_error_with_its_cause():
+    with pytest.raises((TypeError, RuntimeError), match="pickle.*lock"):
+        list(DataLoader(list(range(4)), batch_size=1, batchify_fn=with_lock, num_workers=1))
+
+
+@fix("1")
+@job
+def test_batches_need_no_temporary_folder():
+    tempfile.tempdir = "no-such-folder"
+    assert labels(loader(9)) == list(range(9))

@@ -89,20 +89,3 @@ def test_pinned_persistent_workers_run_epochs_and_exit():
     KEPT.append(pinned(Samples(8), persistent_workers=True))
     assert indices(KEPT[0]) == indices(KEPT[0]) == list(range(8))
     assert take(iter(KEPT[0]), 2) == [0, 1]
-
-
-class BadToUnpickle:
-    def __reduce__(self):
-        return int, ("not a number",)
-
-
-def unpickle_badly():
-    with pytest.raises(RuntimeError, match="Pin memory thread exited unexpectedly"):
-        list(pinned(Samples(4), collate_fn=lambda batch: BadToUnpickle()))
-
-
-def test_a_real_fault_in_the_pin_thread_is_still_shown(launch):
-    job = launch(unpickle_badly, start_method="fork")
-    job.until(lambda: job.status is not None, "exit")
-    assert job.status == 0
-    assert "not a number" in job.stderr

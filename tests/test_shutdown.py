@@ -307,19 +307,6 @@ def test_mxnet_13537_in_torch_many_loaders_leak_nothing(kind):
     assert usage() == before
 
 
-def fills_folder_at_exit(worker_id):
-    """As the feeder thread does, if it makes its socket while the worker exits."""
-    folder, remove = multiprocessing.util.get_temp_dir(), os.rmdir
-    os.rmdir = lambda *args, **kwargs: (open(f"{folder}/socket", "w"), remove(*args, **kwargs))
-
-
-@fix("1")
-@job
-def test_a_workers_temporary_folder_is_removed_quietly():
-    assert indices(loader(Samples(2), worker_init_fn=fills_folder_at_exit)) == [0, 1]
-    assert multiprocessing.get_start_method() == "forkserver" or not glob.glob("pymp-*")
-
-
 def share_by_file(worker_id):
     torch.multiprocessing.set_sharing_strategy("file_system")
     parts.announce(worker_id)

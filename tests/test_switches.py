@@ -5,8 +5,10 @@ import multiprocessing.queues
 import os
 import random
 import signal
+import sys
 import threading
 import time
+import traceback
 
 import pytest
 from support import all_gone, allow, gated, indices, job, said, take, until, workers_of
@@ -41,11 +43,15 @@ def shutdown():
 
 
 def pin_loop():
-    """The pin thread reads through code of ours."""
+    """The pin thread reads through code of ours, and not from the iterator's own queue."""
     batches = iter(loader(Samples(4), pin_memory=True, num_workers=1))
     queue = getattr(batches, "_worker_result_queue", None) or batches.worker_result_queue
-    assert indices(batches) == [0, 1, 2, 3]
-    return "get" in vars(queue)
+    thread = getattr(batches, "_pin_memory_thread", None) or batches.pin_memory_thread
+    assert take(batches, 3) == [0, 1, 2]
+    frames = traceback.walk_stack(sys._current_frames()[thread.ident])
+    reads_queue = any(frame.f_locals.get("in_queue") is queue for frame, _ in frames)
+    assert indices(batches) == [3]
+    return not reads_queue
 
 
 def worker():

@@ -156,9 +156,33 @@ class Layout:
         return False
 
     @classmethod
-    def returns_pickle(cls, function: "Any") -> bool:
-        """Whether this task of a pool returns bytes that the loader unpickles at once."""
+    def starts_workers_at_once(cls, loader: "Any") -> bool:
+        """Whether the constructor runs nothing that can block before it starts a worker."""
         return False
+
+    @classmethod
+    def prefetch_factor(cls, iterator: "Any") -> int:
+        """How many tasks each worker has at a time. The constructor is at its first worker."""
+        return getattr(iterator, "_prefetch_factor", 2)
+
+    @classmethod
+    def is_quick_tensor(cls, thing: "Any") -> bool:
+        """Whether this is a plain tensor that pickles with little or no copying."""
+        return False
+
+    @classmethod
+    def failed_batch(cls, batch: int, worker: int, error: Exception) -> "Any":
+        """A worker's message that has `next()` raise this in that batch's turn, if there is one."""
+
+    @classmethod
+    def error_in(cls, message: "Any") -> "Optional[Tuple[type, str]]":
+        """The type and text of the dataset's error, if that is what a worker's message holds."""
+        return None
+
+    @classmethod
+    def call_task(cls, function: "Any", arguments: "Sequence[Any]") -> "Tuple[Any, bool]":
+        """Run a pool's task. Gives its result, and whether the loader expects that as a pickle."""
+        return function(*arguments), False
 
     @classmethod
     def is_task(cls, message: "Any") -> bool:

@@ -1,10 +1,12 @@
 """MXNet Gluon's layouts. Its iterator has one name in both, so only attributes tell them apart."""
 
+from types import FunctionType, SimpleNamespace
+
 from .layout import Layout
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Dict, Sequence, Tuple
+    from typing import Any, Dict, List, Sequence, Tuple
 
 
 class Gluon13(Layout):
@@ -63,8 +65,21 @@ class Gluon14(Layout):
         return bool(args[7] if len(args) > 7 else kwargs.get("num_workers"))
 
     @classmethod
-    def returns_pickle(cls, function: "Any") -> bool:
-        return getattr(function, "__name__", "") == cls.worker_loop
+    def failed_batch(cls, batch: int, worker: int, error: Exception) -> "Any":
+        return batch, (False, error)
+
+    @classmethod
+    def call_task(cls, function: "Any", arguments: "Sequence[Any]") -> "Tuple[Any, bool]":
+        """The task pickles its batch itself, which would leave the descriptors in the worker. So
+        run it with globals of its own, whose pickler only keeps the batch for the channel."""
+        kept: "List[Any]" = []
+        if getattr(function, "__name__", "") == cls.worker_loop:
+            keeper = SimpleNamespace(dump=kept.append)
+            names = {**function.__globals__, "ForkingPickler": lambda *args: keeper}
+            parts = function.__name__, function.__defaults__, function.__closure__
+            function = FunctionType(function.__code__, names, *parts)
+        result = function(*arguments)
+        return (kept[0], True) if kept else (result, False)
 
     @classmethod
     def indices(cls, task: "Any") -> "Any":

@@ -57,6 +57,40 @@ class Torch04(Layout):
     def shares_by_file(cls) -> bool:
         return bool(sys.modules["torch.multiprocessing"].get_sharing_strategy() == "file_system")
 
+    @classmethod
+    def starts_workers_at_once(cls, loader: "Any") -> bool:
+        # Its `__iter__` is a generator. An iterable may be a data pipe, whose seed all ranks share.
+        plain = sys.modules["torch.utils.data.sampler"].BatchSampler
+        is_map = not getattr(loader, "_dataset_kind", 0)
+        return is_map and type(getattr(loader, "batch_sampler", None)) is plain
+
+    @classmethod
+    def is_quick_tensor(cls, thing: "Any") -> bool:
+        if type(thing) is not sys.modules["torch"].Tensor or thing.is_cuda:
+            return False
+        try:
+            return bool(thing.is_shared() or (thing._base is None and thing.numel() <= 4096))
+        except Exception:  # a sparse tensor has no storage to ask
+            return False
+
+    @classmethod
+    def failed_batch(cls, batch: int, worker: int, error: Exception) -> "Any":
+        def reraise() -> None:
+            raise error
+
+        wrapper = object.__new__(_exception_wrapper())
+        wrapper.exc_type, wrapper.exc_msg, wrapper.where = type(error), str(error), "on its way"
+        if hasattr(wrapper, "reraise"):
+            wrapper.reraise = reraise
+        else:  # before 1.2, `next()` raises `exc_type(exc_msg)`
+            wrapper.exc_type = lambda text: error
+        return batch, wrapper
+
+    @classmethod
+    def error_in(cls, message: "Any") -> "Optional[Tuple[type, str]]":
+        data = message[-1] if type(message) is tuple and message else None
+        return (data.exc_type, data.exc_msg) if type(data) is _exception_wrapper() else None  # type: ignore[union-attr]
+
 
 class Torch10(Torch04):
     name = "torch-1.0"
@@ -132,6 +166,11 @@ class Torch13(Torch12):
             clear = sys.modules["torch.multiprocessing.reductions"].shared_cache.clear
             atexit.unregister(clear)
             atexit.register(clear)
+
+
+def _exception_wrapper() -> "Any":
+    module = sys.modules["torch.utils.data.dataloader"]
+    return getattr(module, "ExceptionWrapper", None) or module._utils.ExceptionWrapper
 
 
 def _loops_in(dataset: "Any") -> "List[Any]":

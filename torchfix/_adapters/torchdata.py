@@ -4,7 +4,7 @@ from .torch import Torch13
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, Dict, Tuple
+    from typing import Any, Callable, Dict, Optional, Tuple
 
 
 class Stateful(Torch13):
@@ -40,6 +40,19 @@ class Stateful(Torch13):
             return state_dict
 
         return {"_next_data": remembering, "state_dict": rolling_back}
+
+    @classmethod
+    def starts_workers_at_once(cls, loader: "Any") -> bool:
+        return False
+
+    @classmethod
+    def failed_batch(cls, batch: int, worker: int, error: Exception) -> "Any":
+        return batch, (super().failed_batch(batch, worker, error)[1], worker, None)
+
+    @classmethod
+    def error_in(cls, message: "Any") -> "Optional[Tuple[type, str]]":
+        has_batch = cls.is_task(message) and type(message[1]) is tuple
+        return super().error_in(message[1][:1]) if has_batch else None
 
     @classmethod
     def indices(cls, task: "Any") -> "Any":

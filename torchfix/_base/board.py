@@ -8,7 +8,9 @@ import mmap
 import os
 import tempfile
 from multiprocessing import reduction
-from typing import Any, Callable, NamedTuple, Optional, Tuple
+from typing import Any, Callable, NamedTuple, Tuple
+
+from . import files
 
 # A worker's row. The main process writes the first two words, and the worker the others.
 STOP = 0  # 1: end after the sample in hand
@@ -20,12 +22,14 @@ FOLLOWS = 5  # a bit for each signal that the worker leaves to the main process
 HELPER = 6  # the kernel's id of the worker's helper thread
 DUMPS = 7  # how many requests for a stack that thread has answered
 OWN_SIGINTS = 8  # how many the worker has sent to itself
-_FOLDER = 9  # the length of the path that fills the rest of the row
-_PATH_START, _ROW_BYTES = 80, 512
+PINGS = 9  # how many pings its helper thread has answered
+TAKEN = 10  # how many messages it has taken off its socket
+PUT = 11  # how many it has handed to its sender
+_ROW_BYTES = 128
 _DUMP_BYTES = 1 << 20  # for each worker, after the rows. Only what is written takes room.
 
 UNWIND = -1
-STARTING, GUARDED, INITIALIZING, IDLE, LOADING, SENDING, LEAVING, DONE = range(8)
+STARTING, UNPICKLING, GUARDED, INITIALIZING, IDLE, LOADING, SENDING, LEAVING, DONE = range(9)
 
 # A worker sends the main process the number of each signal that it gets, as one byte.
 CONFIRMED = 0x80  # added when our own handler has run, and so no handler of the dataset's
@@ -76,9 +80,7 @@ class Slot(NamedTuple):
 
 class Board:
     def __init__(self, workers: int) -> None:
-        # Torch's own queues need /dev/shm. Asking for TMPDIR would also fix it for the program.
-        folder = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
-        descriptor, path = tempfile.mkstemp(prefix="torchfix-", dir=folder)
+        descriptor, path = tempfile.mkstemp(prefix="torchfix-", dir=files.shared_folder())
         os.close(descriptor)
         try:
             self._file, *self._unclaimed = (_opened(path) for _ in range(workers + 1))
@@ -122,17 +124,3 @@ def _row(memory: mmap.mmap, worker: int) -> Any:
 
 def _dump_start(worker: int, workers: int) -> int:
     return workers * _ROW_BYTES + worker * _DUMP_BYTES
-
-
-def write_folder(row: Any, folder: str) -> bool:
-    """Name a folder to remove when the worker has gone. False if its path does not fit."""
-    path = os.fsencode(folder)
-    if _PATH_START + len(path) > _ROW_BYTES:
-        return False
-    row.cast("B")[_PATH_START : _PATH_START + len(path)] = path
-    row[_FOLDER] = len(path)  # last, so that a death cannot leave half a path
-    return True
-
-
-def read_folder(row: Any) -> Optional[str]:
-    return os.fsdecode(bytes(row.cast("B")[_PATH_START : _PATH_START + row[_FOLDER]])) or None

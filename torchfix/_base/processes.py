@@ -108,9 +108,11 @@ def vacate(descriptors: Sequence[int]) -> None:
 
 
 def poller(*sources: Any) -> Callable[[Optional[float]], Sequence[Any]]:
-    """A function that waits some seconds for a source to be readable, and is truthy if one is."""
+    """A function that waits some seconds for readable sources, and gives each one's descriptor and
+    events, as `poll` does."""
     if not hasattr(select, "poll"):
-        return lambda seconds: connection.wait(sources, seconds)
+        wait: Any = connection.wait
+        return lambda seconds: [(each.fileno(), 1) for each in wait(sources, seconds)]
     poll = select.poll()  # kept, because `connection.wait` builds a selector for each call
     for source in sources:
         poll.register(source, select.POLLIN)

@@ -10,7 +10,7 @@ from .._base import clock, shield
 from . import stall
 from .crew import Crew, Ended, Preempted
 
-_OURS = ("torchfix._base.", "torchfix._fixes.", "torchfix._adapters.", "torchfix._patching")
+_OURS = tuple(f"torchfix._{name}" for name in ("base", "channel", "fixes", "adapters", "patching"))
 _LIBRARIES = (*_OURS, "torch.utils.data.", "torch._utils", "torchdata.", "mxnet.gluon.data.")
 _TORN = (
     "This DataLoader iterator cannot go on: KeyboardInterrupt had to be raised in the middle of "

@@ -1,7 +1,6 @@
 """The main process's handle on one worker."""
 
 import os
-import shutil
 import threading
 import time
 from contextlib import suppress
@@ -9,6 +8,7 @@ from multiprocessing import Pipe, connection, process
 from typing import Any, Callable, Dict, Optional
 
 from .._base import board, clock, processes, signals, wakeup
+from .._channel import frames
 from . import worker_helper
 
 TO_ANSWER = 0.25  # a worker that has not begun to unwind by then is stuck in native code
@@ -30,7 +30,11 @@ class Child:
         self._unwound_at: Optional[float] = None
         self.sigint_count = 0
         self.verdicts: Dict[int, bool] = {}  # signal: whether the program handled it when it came
-        self.channel, self.far_channel = wakeup.socket_pair()
+        self.received = 0  # how many of its messages have come
+        # The task that it had in hand when we last took descriptors of its: see `holds_up_fetch`.
+        self.task_at_receipt: Optional[int] = None
+        self.channel, self.far_channel = frames.socket_pair()
+        self.control, self.far_control = wakeup.socket_pair()
         self.far_lifeline, self.lifeline = Pipe(duplex=False)
         self._parent = os.getpid()
         self._lock = threading.RLock()
@@ -41,7 +45,9 @@ class Child:
         if os.name == "posix":
             # Not on the Process: multiprocessing's exit hook calls these on its Popen.
             popen.poll, popen.terminate = self._poll, self._terminate
+            _close_parents_pipe(popen)
         self.far_channel.close()
+        self.far_control.close()
         self.far_lifeline.close()
         vars(self.process).pop("_args", None)  # as Python does from 3.7
         self.pid = self.process.pid
@@ -73,7 +79,25 @@ class Child:
 
     def ask(self, request: bytes) -> None:
         with suppress(OSError):
-            self.channel.send(request)
+            self.control.send(request)
+
+    def has_batch_on_its_way(self) -> bool:
+        return bool(self.row[board.PUT] > self.received)
+
+    def holds_up_fetch(self) -> bool:
+        """Whether stock torch would still be fetching our last batch from this worker.
+
+        That fetch waits for the worker's GIL, and `timeout=` does not count it. So on stock a
+        sample that holds the GIL can outlast the time-out, and programs that work rely on that.
+        """
+        row = self.row
+        if row[board.STATE] != board.LOADING or row[board.TAKEN] != self.task_at_receipt:
+            return False
+        answered, deadline = row[board.PINGS], clock.now() + TO_ANSWER
+        self.ask(worker_helper.PING)
+        while row[board.PINGS] == answered and clock.now() < deadline:
+            time.sleep(0.001)
+        return bool(row[board.PINGS] == answered)
 
     def is_overdue(self, now: float) -> bool:
         assert self.ordered_at is not None
@@ -89,24 +113,23 @@ class Child:
         return now - self.ordered_at >= (TO_ANSWER_IF_BUSY if is_busy else TO_ANSWER)
 
     def close(self) -> None:
-        for end in (self.channel, self.far_channel, self.lifeline, self.far_lifeline):
-            end.close()  # type: ignore[attr-defined]
-
-    def remove_folder(self) -> None:
-        folder = board.read_folder(self.row)
-        if folder:
-            shutil.rmtree(folder, ignore_errors=True)
+        """Close our ends."""
+        self.channel.close()
+        self.control.close()
+        self.lifeline.close()
 
     def let_go(self) -> None:
         """Break the cycles through the process, for programs that turn the collector off."""
         self.close()
-        self.remove_folder()
+        self.far_channel.close()
+        self.far_control.close()
+        self.far_lifeline.close()
         self.row = self._wake_keeper = None  # type: ignore[assignment]
         if self.process is not None:
             vars(self.process).pop("start", None)
-            for name in ("poll", "terminate") if self.pid else ():
+            for name in ("poll", "terminate") if self.popen else ():
                 vars(self.popen).pop(name, None)
-            if self.pid and self.popen.returncode is not None:
+            if self.popen and self.popen.returncode is not None:
                 # As `join` does, or its descriptors would stay open until the next `start`.
                 vars(process)["_children"].discard(self.process)
 
@@ -130,3 +153,16 @@ class Child:
             with suppress(TypeError):  # the keeper has just let go of the row
                 self.order(board.UNWIND)
             wake()
+
+
+def _close_parents_pipe(popen: Any) -> None:
+    """From Python 3.8 each process has a pipe that only tells it of its parent's death.
+
+    The lifeline does that too, and takes that pipe's place in the worker. Keeping both would cost
+    a loader more descriptors than jobs at their limit can spare.
+    """
+    finalizer = getattr(popen, "finalizer", None)
+    held = getattr(finalizer, "_args", None) or ()
+    if finalizer is not None and len(held) == 2 and popen.sentinel in held:
+        finalizer._args = (popen.sentinel,)
+        os.close(held[1 - held.index(popen.sentinel)])

@@ -8,16 +8,19 @@ import multiprocessing
 import sys
 from functools import partial
 from multiprocessing import queues
+from multiprocessing.context import BaseContext
 from multiprocessing.process import BaseProcess
-from typing import Any, Dict, Optional, Sequence, Tuple
+from typing import Any, Dict, List, Optional, Sequence, Tuple
 
 from .._base import shield, signals
 from .._base.settings import Settings
 from . import launch, leaving, own_signals, roster, worker
+from .child import Child
 from .crew import Crew
-from .queues import Done, Fanout, Inbox, Outbox, Pinned
+from .fork_alarm import Alarm
+from .inbox import Inbox
+from .queues import Done, Fanout, LazyQueue, Outbox, Pinned
 
-_QUEUES = (queues.Queue, queues.SimpleQueue)
 FAILED = "This DataLoader iterator failed to start."
 
 
@@ -41,19 +44,41 @@ def choose(layout: Any, module: Any, loader: Any, settings: Settings) -> Tuple[A
     return real if real.get_start_method() in launch.METHODS else None, False
 
 
+def _is_plain_queue(kind: type) -> bool:
+    """One with a `put` or a `get` of its own may pickle in its own way, which we would bypass."""
+    bases: Sequence[Any] = (queues.Queue, queues.SimpleQueue)
+    methods = getattr(kind, "put", None), getattr(kind, "get", None)
+    return any(issubclass(kind, base) and methods == (base.put, base.get) for base in bases)
+
+
 class Context:
     def __init__(self, crew: Crew, real: Any, by_setting: bool) -> None:
         self.crew, self.real, self._by_setting = crew, real, by_setting
         self.iterator: Any = None
         self._senders = own_signals.find() if crew.method == "fork" else None
+        self._alarm: Optional[Alarm] = None
+        self.watches_from_start = True  # whether the keeper runs before the first worker does
+        self._lazy: List[LazyQueue] = []
         crew.pinned = Pinned(crew)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.real, name)
 
     def Queue(self, *args: Any, **kwargs: Any) -> Any:
+        make, crew = self.real.Queue, self.crew
+        is_plain = not args and not kwargs and getattr(make, "__func__", None) is BaseContext.Queue
+        if is_plain and 0 < len(crew.children) < crew.size:  # most likely the next worker's tasks
+            self._lazy.append(LazyQueue(make.__self__.get_context()))
+            return self._lazy[-1]
         with launch.starting():
-            return self.real.Queue(*args, **kwargs)
+            return make(*args, **kwargs)
+
+    def _make_queues(self, but: object = None) -> None:
+        """A queue must be whole before another process gets it."""
+        while self._lazy:
+            queue = self._lazy.pop()
+            if queue is not but and type(queue) is LazyQueue:
+                queue.make()
 
     def SimpleQueue(self) -> Any:
         with launch.starting():
@@ -67,9 +92,11 @@ class Context:
         crew, roles, args = self.crew, self.crew.layout.roles(), options.get("args", ())
         # Not `isinstance`, which could run a dataset's own `__class__`.
         ends = [type(args[roles[n]]) for n in ("tasks", "results") if roles[n] < len(args)]
-        is_worker = len(ends) == 2 and all(issubclass(end, _QUEUES) for end in ends)
+        is_worker = len(ends) == 2 and all(map(_is_plain_queue, ends))
         if positional or not is_worker or len(crew.children) == crew.size:
+            self._make_queues()
             return self.real.Process(*positional, **options)
+        self._make_queues(but=args[roles["tasks"]])
         if not crew.children and "pin_loop" not in crew.fixes and crew.layout.pins(self.iterator):
             crew.fixes -= {"shutdown", "dead_worker"}  # only torch's shutdown stops torch's loop
         return self.worker(roles, **options)
@@ -78,15 +105,20 @@ class Context:
         self, roles: Dict[str, int], target: Any, args: Sequence[Any], **options: Any
     ) -> Any:
         crew, args = self.crew, list(args)
+        if self._alarm is None and crew.method == "fork":
+            self._alarm = Alarm(crew)
         child = crew.add_child()
-        self._take_over(args, roles, child.number)
+        prefetched = crew.size * crew.layout.prefetch_factor(self.iterator)
+        self._take_over(args, roles, child, prefetched)
         link = worker.Link(
             layout=crew.layout,
             fixes=crew.fixes,
             slot=crew.board.claim(child.number),
             stop=crew.stop,
             lifeline=child.far_lifeline,
+            control=child.far_control,
             channel=child.far_channel,
+            prefetched=prefetched,
             unblock=signals.unblocked(signals.GROUP),
             forked=crew.method == "fork",
             senders=self._senders,
@@ -95,21 +127,23 @@ class Context:
         # Our own module-level function: a wrapper would pickle as the original, or not at all.
         args = [link, target, args, options.pop("kwargs", {})]
         child.process = self.real.Process(target=worker.main, args=args, **options)
-        child.process.start = partial(launch.start, crew, child, self._by_setting)
+        child.process.start = partial(launch.start, crew, child, self._by_setting, self._alarm)
         return child.process
 
-    def _take_over(self, args: Any, roles: Dict[str, int], number: int) -> None:
-        """Put our methods on one worker's queues and event, and say in `args` what it gets."""
+    def _take_over(self, args: Any, roles: Dict[str, int], child: Child, prefetched: int) -> None:
+        """Put our methods on one worker's queues and event, and take those out of its `args`."""
         crew, tasks = self.crew, args[roles["tasks"]]
-        is_shared = crew.layout.shared_index_queue
-        if is_shared or isinstance(tasks, queues.SimpleQueue):  # whose `put` can block
-            args[roles["tasks"]] = self.Queue()
-        outbox = Outbox(crew, args[roles["tasks"]], number)
-        tasks.put = Fanout(crew).put if is_shared else outbox.put
+        outbox = Outbox(crew, child, prefetched)
+        if crew.layout.shared_index_queue:
+            tasks.put = Fanout(crew).put
+        else:
+            outbox.take_over(tasks)
         if crew.inbox is None:
             crew.inbox = Inbox(crew, args[roles["results"]])
+        crew.inbox.listen_to(child)
+        args[roles["tasks"]] = args[roles["results"]] = None
         if "done" in roles and "shutdown" in crew.fixes:
-            if not number:
+            if not child.number:
                 Done(crew, args[roles["done"]])
             args[roles["done"]] = None
 
@@ -123,7 +157,8 @@ class Context:
 
     def __enter__(self) -> None:
         try:
-            self.crew.keeper.start()
+            if self.watches_from_start:
+                self.crew.keeper.start()
         except RuntimeError as error:  # no thread can start, so no feeder thread could either
             self.__exit__(None, error, None)
             raise
@@ -138,6 +173,8 @@ class Context:
                 crew.release(FAILED, hurry=isinstance(error, KeyboardInterrupt))
         finally:
             crew.building, self.iterator = False, None
+            if self._alarm is not None:
+                self._alarm.close()
             crew.wake_keeper()
             try:
                 crew.keeper.start()

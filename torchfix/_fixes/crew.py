@@ -69,8 +69,9 @@ class Crew:
         self.oom_kills = processes.oom_kills() if explains else None
         self._occupied = processes.occupy_standard_descriptors()
         self.board: Any = board.Board(size)
-        self.stop, self._stop = Pipe(duplex=False)  # rung once, and then readable for good
-        self.bell, self._bell = Pipe(duplex=False)  # wakes the keeper
+        # Writing to one end rings the other. `stop` is rung once, and is then readable for good.
+        # `bell` wakes the keeper.
+        self.stop, self.bell = Pipe()
 
     def add_child(self) -> Child:
         child = Child(len(self.children), self.board.row(len(self.children)), self.wake_keeper)
@@ -92,7 +93,7 @@ class Crew:
         for child in self.children:
             with suppress(TypeError):  # the keeper has already let go of the row
                 child.row[board.STOP] = 1
-        _ring(self.stop, self._stop)
+        _ring(self.stop, self.bell)
         pinned = self.pinned
         if pinned is not None:
             pinned.wake()
@@ -117,11 +118,11 @@ class Crew:
             self.registered = None
 
     def wake_keeper(self) -> None:
-        _ring(self.bell, self._bell)
+        _ring(self.bell, self.stop)
 
     def wait(self, ready: Callable[[float], Any], timeout: Optional[float]) -> None:
         """Call `ready(seconds)` until it is truthy. Signal handlers may raise from here."""
-        waited = 0.0
+        waited, is_extended = 0.0, False
         while True:
             self.check()
             seconds = SLICE if timeout is None else max(0.0, min(SLICE, timeout - waited))
@@ -134,12 +135,23 @@ class Crew:
             self.waited += spent
             # After Empty, torch would find a fresh death before the keeper can explain it.
             if timeout is not None and waited >= timeout and not self._has_lost_worker():
-                raise Empty
+                if is_extended or not timeout or not self._is_late_in_transit():
+                    raise Empty
+                timeout, is_extended = timeout + max(timeout, DEFAULT_GRACE), True
             if self.call and start > self.sigterm_at > self.call[1] - AFTER_SIGTERM:
                 self.waited_since_sigterm += spent
                 if self.waited_since_sigterm >= 2 * (self.settings.grace or DEFAULT_GRACE):
                     raise Preempted
             self.wake_keeper()  # a dead worker's forked child can hide the death from it
+
+    def _is_late_in_transit(self) -> bool:
+        """Whether a time-out must be put off, once. A worker that is stuck must still trip it."""
+        pinned = self.pinned
+        if self.pin_thread is not None and pinned and (pinned.busy or not pinned.settled.is_set()):
+            return False  # it is the pin thread that is slow
+        with suppress(TypeError):  # the keeper has just let go of the rows
+            return any(c.has_batch_on_its_way() or c.holds_up_fetch() for c in self.children)
+        return False
 
     def _has_lost_worker(self) -> bool:
         serving = (child for child in self.children if child.pid and not child.retired)
@@ -183,7 +195,7 @@ class Crew:
             child.let_go()
         self.queues, self.parts, self.owed = [], [], {}
         self.inbox = self.pinned = self.board = None
-        self.stop = self._stop = self.bell = self._bell = None  # type: ignore[assignment]
+        self.stop = self.bell = None  # type: ignore[assignment]
         processes.vacate(self._occupied)
 
 

@@ -18,6 +18,8 @@ def explain(crew: Crew, child: Child) -> str:
     name, also = f"DataLoader worker (pid {child.pid})", f"DataLoader worker (pid(s) {child.pid})"
     if signum:
         first = f"{name} is killed by signal: {signals.describe(signum)}."
+    elif code is None and child.popen is None:
+        first = f"{name} exited unexpectedly."
     elif code is None:
         first = f"{name} exited unexpectedly, and something else took its exit status."
     else:
@@ -34,6 +36,8 @@ def _doing(crew: Crew, child: Child) -> str:
     state = child.row[board.STATE]
     if state == board.LOADING:
         return f"was loading {stall.in_hand(crew, child)}"
+    if state == board.UNPICKLING:
+        return "was unpickling the dataset"
     if state < board.INITIALIZING:
         return "was starting"
     return "was in its set-up" if state == board.INITIALIZING else "had no sample in hand"
@@ -51,7 +55,9 @@ def _cause(crew: Crew, child: Child, signum: Optional[int]) -> List[str]:
         return [_shared_memory(), *crash]
     if crash:
         return ["  Likely cause: a crash in native code.", *crash]
-    if child.row[board.STATE] == board.STARTING and crew.method != "fork" and not signum:
+    # An exception that nothing catches gives 1. Python 3.6's fork server gives 255 or nothing.
+    raised = child.exit_code in (1, 255, None)
+    if child.row[board.STATE] < board.GUARDED and crew.method != "fork" and raised and not signum:
         setting = " (see TORCHFIX_START_METHOD)" if crew.settings.start_method else ""
         return [
             f"  Likely cause: under {crew.method}{setting} a worker imports the main script. "

@@ -10,6 +10,7 @@ import ctypes
 import faulthandler
 import sys
 from functools import lru_cache
+from types import CodeType
 from typing import Any, Callable
 
 from .._base import processes, signals
@@ -17,6 +18,7 @@ from . import stall
 from .crew import Crew
 
 _CLOCK_MONOTONIC, _SIGEV_THREAD_ID = 1, 4
+_Times = ctypes.c_long * 4
 
 
 class _Event(ctypes.Structure):
@@ -44,22 +46,40 @@ def _timers() -> Any:
     return library
 
 
-def call(crew: Crew, worker: int, start: Callable[[], None]) -> None:
-    seconds = min(stall.threshold(crew), 1e9)
-    library, thread, timer = seconds and _timers(), processes.thread_id(), ctypes.c_void_p()
-    if not library or not thread:
-        return start()
-    event = _Event(None, signals.DUMP, _SIGEV_THREAD_ID, thread)
-    if library.timer_create(_CLOCK_MONOTONIC, ctypes.byref(event), ctypes.byref(timer)):
-        return start()
+class Alarm:
+    """One for all of a loader's forks, as each page that is touched between two is copied again."""
+
+    def __init__(self, crew: Crew) -> None:
+        self._seconds = seconds = min(stall.threshold(crew), 1e9)
+        self._library: Any = seconds and _timers()
+        thread = processes.thread_id()
+        self._timer, self._prefix = ctypes.c_void_p(), stall.prefix(crew)
+        self._on, self._off = _Times(0, 0, int(seconds), int(seconds % 1 * 1e9)), _Times()
+        event = _Event(None, signals.DUMP or 0, _SIGEV_THREAD_ID, thread)
+        arguments = _CLOCK_MONOTONIC, ctypes.byref(event), ctypes.byref(self._timer)
+        if not self._library or not thread or self._library.timer_create(*arguments):
+            self._library = None
+
+    def call(self, worker: int, start: Callable[[], None]) -> None:
+        if self._library is None:
+            return start()
+        try:
+            self._library.timer_settime(self._timer, 0, self._on, None)
+            exec(_announcing(self._prefix, worker, self._seconds), {"start": start})
+        finally:
+            self._library.timer_settime(self._timer, 0, self._off, None)
+
+    def close(self) -> None:
+        library, self._library = self._library, None
+        if library is not None:
+            library.timer_delete(self._timer)
+
+
+@lru_cache(maxsize=256)
+def _announcing(prefix: str, worker: int, seconds: float) -> CodeType:
     message = (
-        f"<{stall.prefix(crew)}starting DataLoader worker {worker}. If this stack came unasked, "
+        f"<{prefix}starting DataLoader worker {worker}. If this stack came unasked, "
         f"fork has hung for {seconds:g} s, likely on a lock in a library's fork hook. "
         "Set TORCHFIX_START_METHOD=spawn to start workers without fork>"
     )
-    try:
-        once = (ctypes.c_long * 4)(0, 0, int(seconds), int(seconds % 1 * 1e9))
-        library.timer_settime(timer, 0, once, None)
-        exec(compile("start()", message, "exec"), {"start": start})
-    finally:
-        library.timer_delete(timer)
+    return compile("start()", message, "exec")

@@ -39,6 +39,9 @@ def _construct(
 ) -> None:
     crew, layout = ours.crew, ours.crew.layout
     ends_alone = _ends_alone(iterator, layout, crew.gate)
+    # A fork ends the keeper's thread again, so it runs before one only if a wait can come first.
+    is_quick = layout.starts_workers_at_once(layout.loader(args, kwargs))
+    ours.watches_from_start = crew.method != "fork" or not is_quick
     try:
         with ours:
             iterator._torchfix, ours.iterator = crew, iterator

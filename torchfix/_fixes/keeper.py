@@ -90,7 +90,7 @@ class Keeper:
         # With that fix off, torch's SIGCHLD handler must find a dead worker not yet reaped.
         reaps = "dead_worker" in crew.fixes or crew.released_at is not None
         sources = {child.popen.sentinel: child for child in live}
-        sources.update({child.channel: child for child in live})
+        sources.update({child.control: child for child in live})
         waiting = [source for source in sources if source not in self._hung_up]
         seconds = self._watch.interval()
         if crew.released_at is not None or any(child.ordered_at for child in live):
@@ -113,7 +113,7 @@ class Keeper:
         """Act on the signals that a worker reports. False if it has hung up."""
         while True:
             try:
-                reports = child.channel.recv(4096)
+                reports = child.control.recv(4096)
             except OSError as error:
                 return isinstance(error, BlockingIOError)
             if not reports:
@@ -150,9 +150,9 @@ class Keeper:
                 self._crew.interrupted = True
 
     def _unlink_semaphores(self) -> None:
-        """Once every worker has opened them, their names would only outlive a killed process."""
+        """No worker opens the queues' semaphores, so their names would only outlive a kill."""
         crew = self._crew
-        if self._has_names and not crew.building and all(c.row[board.STATE] for c in crew.children):
+        if self._has_names and not crew.building:
             self._has_names = False
             parts = {id(part) for queue in crew.parts for part in vars(queue).values()}
             for finalizer in util._finalizer_registry.copy().values():  # type: ignore[attr-defined]
@@ -164,7 +164,6 @@ class Keeper:
     def _bury(self, child: Child) -> None:
         crew = self._crew
         child.gone = True
-        child.remove_folder()  # now, while the other workers are still exiting
         expected = crew.released_at is not None or (child.retired and not child.exit_code)
         if not expected and "dead_worker" in crew.fixes:
             crew.release(deaths.explain(crew, child))

@@ -3,16 +3,19 @@
 import multiprocessing.spawn
 import os
 import pickle
+import re
 import sys
 import time
 from contextlib import contextmanager, suppress
-from typing import Any, Callable, Dict, Iterator, Optional, Tuple
+from typing import Any, Callable, Dict, Iterator, Optional, Sequence, Tuple
 
 from .._base import board, clock, processes, shield, signals
-from . import fork_alarm, roster, worker
+from . import deaths, roster, worker
 from .child import Child
-from .crew import Crew
+from .crew import Crew, Ended
+from .fork_alarm import Alarm
 
+_TO_EXIT = 5.0
 METHODS = ("fork", "spawn", "forkserver")
 _servers: Dict[int, Any] = {}  # by the pid that owns it
 
@@ -34,8 +37,8 @@ def starting(child: Optional[Child] = None, follows: bool = True) -> Iterator[_L
         roster.local.launch = outer
 
 
-def start(crew: Crew, child: Child, by_setting: bool) -> None:
-    """Takes the place of `Process.start`."""
+def start(crew: Crew, child: Child, by_setting: bool, alarm: Optional[Alarm]) -> None:
+    """Takes the place of `Process.start`. There is an alarm if that forks."""
     process, follows = child.process, "worker" in crew.fixes
     del process.start
     crew.wait(lambda seconds: True, None)  # a Ctrl-C need not wait for the remaining workers
@@ -43,10 +46,16 @@ def start(crew: Crew, child: Child, by_setting: bool) -> None:
     crew.starting = child.number
     with starting(child, follows) as launch:
         try:
-            if crew.method == "fork":
-                _fork(crew, child, follows)
+            if alarm is not None:
+                _fork(crew, child, follows, alarm)
             else:
                 process.start()
+        except BrokenPipeError:
+            if crew.method == "fork" or not (launch.pid or launch.status >= 0):
+                raise
+            _note_death(crew, child, launch)
+            crew.release(deaths.explain(crew, child))
+            raise Ended from None
         except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
             if by_setting and crew.method != "fork":
                 _blame_setting(error, crew.method)
@@ -54,10 +63,11 @@ def start(crew: Crew, child: Child, by_setting: bool) -> None:
         finally:
             crew.starting = None
             if process._popen is not None:
-                if follows:
+                if follows and crew.method == "forkserver":  # it may import for seconds
                     processes.kill_on_hangup(child.far_lifeline, process.pid)
                 child.adopt()
-                crew.wake_keeper()
+                if crew.method != "fork":  # or else the keeper is parked
+                    crew.wake_keeper()
             else:
                 _abort(launch)
             if launch.status >= 0:
@@ -66,7 +76,7 @@ def start(crew: Crew, child: Child, by_setting: bool) -> None:
                 multiprocessing.set_start_method(None, force=True)
 
 
-def _fork(crew: Crew, child: Child, follows: bool) -> None:
+def _fork(crew: Crew, child: Child, follows: bool, alarm: Alarm) -> None:
     crew.keeper.park()
     for other in list(roster.crews):
         # A starting pin thread holds locks that the child would inherit (pytorch #130610).
@@ -77,7 +87,7 @@ def _fork(crew: Crew, child: Child, follows: bool) -> None:
     # A signal with its default action stays open, so that `kill` still ends a hang in fork.
     handled = [s for s in signals.GROUP if follows and not signals.has_default_action(s)]
     with signals.blocked(handled):
-        fork_alarm.call(crew, child.number, child.process.start)
+        alarm.call(child.number, child.process.start)
 
 
 def wait_until_guarded(crew: Crew) -> None:
@@ -86,7 +96,7 @@ def wait_until_guarded(crew: Crew) -> None:
     while crew.method == "fork" and clock.now() < deadline and crew.released_at is None:
         if all(child.row[board.STATE] for child in crew.children):
             return
-        time.sleep(0.0003)
+        time.sleep(0.0001)
 
 
 def _blame_setting(error: BaseException, method: str) -> None:
@@ -96,6 +106,31 @@ def _blame_setting(error: BaseException, method: str) -> None:
         "files), or unset TORCHFIX_START_METHOD."
     )
     error.args = (f"{error}\n{note}",)
+
+
+def _note_death(crew: Crew, child: Child, launch: _Launch) -> None:
+    """A worker has stopped reading its pickle. Let it print its error, and learn how it ended."""
+
+    def read_status() -> Optional[int]:
+        has_come = processes.readable([launch.status], _TO_EXIT)
+        word = os.read(launch.status, 8) if has_come else b""
+        return int.from_bytes(word, sys.byteorder, signed=True) if word else None
+
+    child.gone = True
+    if launch.status >= 0:  # a fork server tells the pid, and then the exit code
+        child.pid, child.exit_code = read_status() or 0, read_status()
+        launch.pid = child.pid if child.exit_code is None else 0
+        os.close(launch.status)
+        launch.status = -1
+        return
+    child.pid, deadline = launch.pid, clock.now() + _TO_EXIT
+    with suppress(ChildProcessError):  # as SIGCHLD is ignored
+        while launch.pid and clock.now() < deadline:
+            pid, status = os.waitpid(launch.pid, os.WNOHANG)
+            if pid:
+                launch.pid, by_signal = 0, os.WIFSIGNALED(status)
+                child.exit_code = -os.WTERMSIG(status) if by_signal else os.WEXITSTATUS(status)
+            time.sleep(0.005)
 
 
 def _abort(launch: _Launch) -> None:
@@ -121,14 +156,25 @@ def spawn(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
     seconds on the new interpreter, and must hear a Ctrl-C meanwhile.
     """
     launch = roster.local.launch
-    if launch is None or not launch.follows:
+    if launch is None:
         return wrapped(*args, **kwargs)
-    with signals.blocked(signals.GROUP):
+    with signals.blocked(signals.GROUP if launch.follows else ()):
         pid = wrapped(*args, **kwargs)
     if launch.child is not None and "--multiprocessing-fork" in args[1]:
         launch.pid = pid
-        processes.kill_on_hangup(launch.child.far_lifeline, pid)
+        if launch.follows:
+            processes.kill_on_hangup(launch.child.far_lifeline, pid)
+        _stop_reading(args[1])
     return pid
+
+
+def _stop_reading(command: Sequence[object]) -> None:
+    """Python keeps its own read end of the pipe while it writes the worker's pickle to it. So the
+    write never ends if the worker dies first. Python closes that number later, so keep it taken."""
+    for number in re.findall(r"pipe_handle=(\d+)", " ".join(map(str, command))):
+        nothing = os.open(os.devnull, os.O_RDONLY)
+        os.dup2(nothing, int(number), inheritable=False)
+        os.close(nothing)
 
 
 def prepare(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:

@@ -1,10 +1,11 @@
 """The pin-memory thread. It runs the framework's own loop, between two queues of ours."""
 
 import threading
+from queue import Empty
 from typing import Any, Optional
 
 from .crew import Crew, Ended
-from .queues import Inbox
+from .inbox import Inbox
 
 
 def loop(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
@@ -20,13 +21,14 @@ def loop(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
         if "pin_loop" in crew.fixes:
             return wrapped(_Source(crew, inbox), pinned, *args[2:], **kwargs)
         pinned.settled.set()
-        inbox.detach()
+        args[0].get = _Source(crew, inbox).get_within
         return wrapped(args[0], pinned, *args[2:], **kwargs)
     except Ended:
         return None
-    except BaseException:
+    except BaseException as error:
         if crew.released_at is None or "pin_loop" not in crew.fixes:
-            crew.release("Pin memory thread exited unexpectedly")  # torch's words
+            # It begins with torch's words, which programs match.
+            crew.release(f"Pin memory thread exited unexpectedly: {type(error).__name__}: {error}")
             raise
         return None
     finally:
@@ -55,8 +57,14 @@ class _Source:
                 return message
             pinned.put(message)  # torch 1.7's pin loop cannot unpack its own acknowledgement
 
-    def _wait(self, ready: Any, timeout: None) -> None:
-        """No time-out and no slices: releasing the crew ends every wait."""
+    def get_within(self, block: bool = True, timeout: Optional[float] = None) -> Any:
+        """With the fix off, the loop polls its queue and its done event as on stock."""
+        return self._inbox.receive(self._wait, timeout if block else 0)
+
+    def _wait(self, ready: Any, timeout: Optional[float]) -> None:
+        """No slices: releasing the crew ends every wait."""
+        is_ready = ready(timeout)
         if self._crew.released_at is not None:
             raise Ended
-        ready(None)
+        if not is_ready:
+            raise Empty

@@ -14,7 +14,7 @@ from queue import Empty
 from types import SimpleNamespace
 from typing import Any, Callable, Optional, Sequence, Tuple
 
-from . import calls, context, descriptors, drops, leaving
+from . import calls, context, drops, leaving
 from .crew import Crew
 
 _loaded = threading.local()
@@ -42,7 +42,7 @@ class Pool(multiprocessing.pool.Pool):
         with ours:
             # Each worker gets a queue of its own, and this gets a `put` that chooses among them.
             self._tasks, self._inbox = SimpleNamespace(), ours.Queue()
-            args = (self._tasks, self._inbox, initializer, initargs)
+            args = (self._tasks, self._inbox, ours.crew.layout, initializer, initargs)
             self._pool = []
             for _ in range(ours.crew.size):
                 self._pool.append(
@@ -62,14 +62,9 @@ class Pool(multiprocessing.pool.Pool):
     def apply_async(self, func: Any, args: Any = ()) -> "Result":  # type: ignore[override]
         if self._crew.released_at is not None:
             raise self._crew.failure() if self._crew.error else ValueError("Pool not running")
-        ticket, result = next(self._tickets), Result(self, self._crew.layout.returns_pickle(func))
-        try:
-            ForkingPickler.dumps(func), ForkingPickler.dumps(args[1:])
-        except Exception as error:  # the queue's feeder thread would only print it
-            result.outcome = False, error
-        else:
-            self._results[ticket] = result
-            self._crew.shielded(self._crew, self._tasks.put, (ticket, (func, args)))
+        ticket, result = next(self._tickets), Result(self)
+        self._results[ticket] = result
+        self._crew.shielded(self._crew, self._tasks.put, (ticket, (func, args)))
         return result
 
     def collect(self, result: "Result", timeout: Optional[float]) -> Any:
@@ -80,17 +75,11 @@ class Pool(multiprocessing.pool.Pool):
             if wanted is not None:
                 wanted.outcome = outcome
         succeeded, value = result.outcome
-        if not (succeeded and result.is_pickle):
-            return value
-        # The loader would unpickle this itself, which hangs on a stuck worker and fails obscurely
-        # on a dead one. So do it here, and give it a pickle that only collects the batch.
-        fetcher = descriptors.Fetcher()
-        try:
-            _loaded.batch = fetcher.loads(value, self._crew, self._crew.wait, timeout)
-        except descriptors.Unfinished as cut_short:
-            raise cut_short.args[0] from None
-        finally:
-            fetcher.close()
+        if not succeeded or not value[1]:
+            return value[0] if succeeded else value
+        _loaded.batch = value[
+            0
+        ]  # the loader expects a pickle, so it gets one that only collects it
         return pickle.dumps(_Receipt())
 
     def terminate(self) -> None:
@@ -106,8 +95,8 @@ class Pool(multiprocessing.pool.Pool):
 
 
 class Result:
-    def __init__(self, pool: Pool, is_pickle: bool) -> None:
-        self._pool, self.is_pickle = pool, is_pickle
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
         self.outcome: Optional[Tuple[bool, Any]] = None
 
     def get(self, timeout: Optional[float] = None) -> Any:
@@ -136,12 +125,13 @@ def _take_loaded() -> Any:
     return vars(_loaded).pop("batch")
 
 
-def _serve(tasks: Any, results: Any, initializer: Optional[Callable[..., None]], args: Any) -> None:
+def _serve(tasks: Any, results: Any, layout: Any, initializer: Any, args: Any) -> None:
     if initializer is not None:
         initializer(*args)
+    outcome: Tuple[bool, Any]
     for ticket, (function, arguments) in iter(tasks.get, None):
         try:
-            outcome = True, function(*arguments)
+            outcome = True, layout.call_task(function, arguments)
         except Exception as error:
             outcome = False, _sendable(error)
         results.put((ticket, outcome))

@@ -7,7 +7,7 @@ import weakref
 from multiprocessing import process, util
 from typing import Any, List
 
-from .._base import shield
+from .._base import board, shield, signals
 from . import leaving
 from .crew import Crew
 from .keeper import Keeper
@@ -75,6 +75,11 @@ def forget_inherited(_: object = None) -> None:
     global _exit_hook
     if _exit_hook is None or _exit_hook._pid == os.getpid():
         return
+    launch = local.launch
+    if launch is not None and launch.child is not None:
+        # This is a new worker, and `iter()` waits until a signal to the job cannot kill it.
+        signals.mask(signals.GROUP if launch.follows else (), block=True)
+        launch.child.row[board.STATE] = board.GUARDED
     _exit_hook = local.context = local.launch = None
     shield.forget()
     for crew in crews:
@@ -82,8 +87,7 @@ def forget_inherited(_: object = None) -> None:
         if crew.board is not None:
             crew.board.forget_unclaimed()
         for child in crew.children:
-            child.lifeline.close()  # or the worker would outlive the parent as long as we do
-            child.channel.close()
+            child.close()  # or the worker would outlive the parent as long as we do
             # Or multiprocessing's exit hook would try to terminate and join it.
             process._children.discard(child.process)  # type: ignore[attr-defined]
     crews.clear()

@@ -8,7 +8,8 @@ from typing import Any, Iterator, Tuple
 import wrapt
 
 from .._adapters.layout import locate
-from . import descriptors, launch, methods, pin
+from .._channel import descriptors
+from . import launch, methods, pin
 from .roster import local
 
 
@@ -26,13 +27,12 @@ def patches(layout: Any, module: Any) -> Iterator[Tuple[Any, str, Any]]:
     if layout.register_pids:
         yield _wrap(*locate(module, layout.register_pids), _register_pids)
     if os.name == "posix":
-        from multiprocessing import forkserver, resource_sharer, spawn
+        from multiprocessing import forkserver, reduction, spawn
 
         yield _wrap(multiprocessing.util, "spawnv_passfds", launch.spawn)
         yield _wrap(spawn, "get_preparation_data", launch.prepare)
         yield _wrap(forkserver, "connect_to_new_process", launch.connect_to_server)
-        if descriptors.SUPPORTED:
-            yield _wrap(resource_sharer.DupFd, "detach", descriptors.detach)
+        yield reduction, "DupFd", descriptors.collecting(reduction.DupFd)
 
 
 def pin_patches(layout: Any, module: Any) -> Iterator[Tuple[Any, str, Any]]:

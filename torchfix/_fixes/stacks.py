@@ -14,7 +14,7 @@ from .crew import Crew
 Stack = Tuple[Tuple[str, int, str], ...]  # file, line and function, outermost first
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-_OURS = tuple(os.path.join(_PACKAGE, name) for name in ("_base", "_fixes", "_patching"))
+_OURS = tuple(os.path.join(_PACKAGE, name) for name in ("_base", "_channel", "_fixes", "_patching"))
 
 
 def collect(crew: Crew, children: Sequence[Child], patience: float) -> Dict[Child, Stack]:

@@ -237,8 +237,8 @@ def _name(children: Sequence[Child]) -> str:
 def _advice(crew: Crew, culprit: Child, on_lock: bool, activity: str) -> str:
     if activity == "idle":
         return (
-            "  Likely cause: the batch was loaded but could not be sent. Look above for an error "
-            "from pickling it, or about full shared memory."
+            "  Likely cause: the batch is loaded, and is still being pickled. Look at its "
+            "`__reduce__` or `__getstate__`."
         )
     if on_lock and crew.method == "fork":
         return (

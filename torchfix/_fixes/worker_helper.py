@@ -10,7 +10,7 @@ from typing import Any
 
 from .._base import board, processes, shield, signals
 
-ASK_STACK, ASK_UNWIND = b"s", b"u"
+ASK_STACK, ASK_UNWIND, PING = b"s", b"u", b"p"
 
 
 def start(link: Any, row: Any) -> None:
@@ -25,16 +25,18 @@ def start(link: Any, row: Any) -> None:
 
 def _help(link: Any, row: Any, main: int) -> None:
     row[board.HELPER] = processes.thread_id()
-    watched = [link.channel, link.lifeline] if "worker" in link.fixes else [link.channel]
+    watched = [link.control, link.lifeline] if "worker" in link.fixes else [link.control]
     with suppress(OSError, ValueError):
         while link.lifeline not in connection.wait(watched):
-            requests = link.channel.recv(64)
+            requests = link.control.recv(64)
             if not requests:
                 break
             if ASK_STACK in requests:
                 # With the GIL in hand this is safe, and no system call of the sample's sees it.
                 faulthandler.dump_traceback(link.slot.rewind(), all_threads=True)
                 row[board.DUMPS] += 1
+            if PING in requests:
+                row[board.PINGS] += 1
             if ASK_UNWIND in requests:
                 shield.send_to_thread(main, signal.SIGINT)
     if "worker" in link.fixes and connection.wait([link.lifeline], 1):

@@ -67,7 +67,7 @@ def connect(link: Any, row: Any) -> None:
     _link, _row = link, row
     if "worker" in link.fixes:
         # This replaces asyncio's inherited descriptor, and reports even from inside native code.
-        wakeup.report_to(link.channel)
+        wakeup.report_to(link.control)
         begin(link.unblock, link.senders, link.layout.is_dataset if link.forked else None)
         for signum in _early:
             _report(signum if signum == signal.SIGINT else signum | board.CONFIRMED)
@@ -144,7 +144,7 @@ def _on_group_signal(signum: int, frame: Any) -> None:
 
 def _report(byte: int) -> None:
     with suppress(OSError):
-        _link.channel.send(bytes([byte]))
+        _link.control.send(bytes([byte]))
 
 
 def _on_nudge(signum: int, frame: Any) -> None:
@@ -183,11 +183,11 @@ def _after_fork() -> None:
 
 def _give_back() -> None:
     """In a process that the dataset has forked."""
-    if _link is not None and _link.channel.fileno() >= 0:
+    if _link is not None and _link.control.fileno() >= 0:
         previous = signal.set_wakeup_fd(-1)
-        if previous != _link.channel.fileno():
+        if previous != _link.control.fileno():
             signal.set_wakeup_fd(previous)
-        _link.channel.close()
+        _link.control.close()
     for signum, (handler, action) in _replaced.items():
         if _signal.getsignal(signum) in (_on_group_signal, _on_nudge):
             # Never by way of SIG_IGN, which would discard a SIGTERM that is already pending.

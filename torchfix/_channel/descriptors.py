@@ -1,0 +1,95 @@
+"""Take the descriptors out of a message as it is pickled, and put them back as it is unpickled.
+
+A shared tensor pickles as the result of `multiprocessing.reduction.DupFd`, whose `detach()` gives
+the receiver a descriptor. Python's own fetches that from the live sender, over a new connection.
+Ours only names one that has come with the message. The framework's reducers run unchanged.
+"""
+
+import itertools
+import os
+import threading
+from functools import wraps
+from typing import Callable, Dict, List, NamedTuple, Optional, Tuple
+
+_serials = itertools.count()
+# By message. One stays here while a reducer has put off its `detach()`.
+arrived: Dict[int, "Descriptors"] = {}
+
+
+class Descriptors:
+    """One message's descriptors. Dropping this closes those that have not been handed out."""
+
+    def __init__(self) -> None:
+        self.message = 0  # names it among those of all processes
+        self.numbers: List[int] = []
+        self.uses: List[int] = []  # for each, how many references are still to be detached
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        for number in self.numbers:
+            if number >= 0:
+                close(number)
+
+
+class Reference(NamedTuple):
+    message: int
+    position: int
+
+    def detach(self) -> int:
+        held, position = arrived[self.message], self.position
+        number = held.numbers[position]
+        held.uses[position] -= 1
+        if held.uses[position]:
+            return os.dup(number)
+        held.numbers[position] = -1
+        return number
+
+
+class Collector:
+    """Gathers the descriptors of what this thread pickles inside `call`."""
+
+    found: Optional[Descriptors] = None
+
+    def __init__(self, check: Callable[[], None]) -> None:
+        self._check = check  # raises if the message is no longer wanted
+        self._positions: Dict[Tuple[int, int, int], int] = {}
+
+    def call(self, dumps: Callable[[object], memoryview], message: object) -> memoryview:
+        outer, _local.collector = _local.collector, self
+        try:
+            return dumps(message)
+        finally:
+            _local.collector = outer
+
+    def add(self, number: int) -> Reference:
+        self._check()
+        found = self.found
+        if found is None:
+            found = self.found = Descriptors()
+            found.message = os.getpid() << 40 | next(_serials)
+        # Before torch 2.1, each view of a storage asks anew. The receiver needs it only once.
+        status = os.fstat(number)
+        key = number, status.st_dev, status.st_ino
+        position = self._positions.setdefault(key, len(found.numbers))
+        if position == len(found.numbers):
+            found.numbers.append(os.dup(number))  # a reducer may close its own at once
+            found.uses.append(0)
+        found.uses[position] += 1
+        return Reference(found.message, position)
+
+
+class _Local(threading.local):
+    collector: Optional[Collector] = None
+
+
+_local = _Local()
+
+
+def collecting(original: Callable[[int], object]) -> Callable[[int], object]:
+    """What takes the place of `DupFd`. Outside a `Collector` it changes nothing."""
+
+    @wraps(original)
+    def DupFd(fd: int) -> object:
+        collector = _local.collector
+        return original(fd) if collector is None else collector.add(fd)
+
+    return DupFd

@@ -1,0 +1,65 @@
+"""The error that takes the place of a message that could not make the trip."""
+
+import errno
+import pickle
+import traceback
+from contextlib import suppress
+from typing import NamedTuple, Optional, Tuple, Type
+
+Original = Optional[Tuple[type, str]]  # the type and text of an exception inside a message
+_NO_ROOM = (
+    "Too many open files: this process has no room for the descriptors of the tensors that it "
+    "was sent. Each one that it keeps holds a descriptor. Keep clones of them, raise `ulimit -n`, "
+    "or call torch.multiprocessing.set_sharing_strategy('file_system')."
+)
+
+
+class Failure(NamedTuple):
+    batch: int
+    error: Exception
+
+
+class Traceback(Exception):
+    """The text of a traceback, to show as an error's cause."""
+
+
+def describe(
+    error: Exception, where: str, original: Original = None
+) -> Tuple[Type[Exception], str]:
+    """The type and text to raise in another process, in the form that torch gives its own."""
+    kind, text = type(error), f"Caught {type(error).__name__} {where}.\nOriginal {_text(error)}"
+    if original is not None:
+        kind, text = original[0], f"{original[1]}\nThat error could not be sent as it is. {text}"
+    if issubclass(kind, StopIteration):  # out of `next()`, it would end the epoch in silence
+        return RuntimeError, text
+    # A class that is local to a function does not pickle, but one of its bases does.
+    for base in kind.__mro__:
+        with suppress(Exception):
+            if issubclass(base, Exception) and base is not Exception:
+                pickle.dumps(base)
+                return base, text
+    return RuntimeError, text
+
+
+def rebuild(kind: Type[Exception], text: str) -> Exception:
+    with suppress(Exception):  # its constructor may want other arguments
+        error = kind(text)
+        if text in str(error):  # a KeyError would show it as one quoted line
+            return error
+    return RuntimeError(text)
+
+
+def without_frames(error: Exception) -> Exception:
+    """An error waits for its turn inside the iterator, so its frames must not hold the iterator."""
+    cause = Traceback(f"A message from a DataLoader's queue could not be rebuilt.\n{_text(error)}")
+    error.__cause__, error.__context__ = cause, None
+    return error.with_traceback(None)
+
+
+def not_received(cause: OSError) -> Exception:
+    # A RuntimeError, as torch raises for this.
+    return RuntimeError(_NO_ROOM) if cause.errno == errno.EMFILE else cause
+
+
+def _text(error: BaseException) -> str:
+    return "".join(traceback.format_exception(type(error), error, error.__traceback__))

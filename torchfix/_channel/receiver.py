@@ -1,0 +1,139 @@
+"""Receives messages. It never waits: its caller does, between reads."""
+
+import errno
+import os
+import pickle
+import socket
+from array import array
+from multiprocessing import queues
+from typing import List, Optional, Tuple
+
+from .._base import files, shield
+from . import descriptors, failures, frames
+from .failures import Failure
+from .frames import HEADER, MOST_BYTES, SHORTEST, Packet
+
+_ANCILLARY = socket.CMSG_SPACE(4 * frames.MOST_DESCRIPTORS) if frames.HAS_DESCRIPTORS else 0
+_FLAGS = frames.DO_NOT_WAIT | int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
+_EMPTY = memoryview(b"")
+
+
+class Receiver:
+    def __init__(self, end: socket.socket) -> None:
+        self.end = end
+        self.is_under_way = False  # whether part of a packet has come
+        self._start = b""  # of the frame, until its shortest length has come
+        self._header: Tuple[int, ...] = ()
+        self._body = _EMPTY
+        self._missing: Optional[memoryview] = None  # the end of that body
+        self._held: Optional[descriptors.Descriptors] = None
+        self._lost: Optional[OSError] = None
+        self._unclaimed: List[int] = []  # our entries in `descriptors.arrived`
+
+    def read(self) -> Optional[Packet]:
+        """Read once. None if that completes no packet, and EOFError if the sender has gone."""
+        try:
+            is_whole = self._read_start() if self._missing is None else self._read_body()
+        except BlockingIOError:
+            return None
+        self.is_under_way = True
+        if not is_whole:
+            return None
+        (kind, batch, name, count, _), body, held = self._header, self._body, self._held
+        self._body = _EMPTY
+        if kind > frames.FAILURE:
+            if kind == frames.CONTENTS:
+                self._keep_copy(body)
+            return None
+        self.is_under_way, self._held = False, None
+        if not count:
+            return Packet(kind, batch, body, None)
+        if held is not None and len(held.numbers) == count:
+            held.message, held.uses = name, body[-4 * count :].cast("I").tolist()
+            return Packet(kind, batch, body[: -4 * count], held)
+        # The kernel drops the descriptors that this process has no room for.
+        packet = Packet(kind, batch, b"", None)
+        packet.lost, self._lost = (
+            self._lost or OSError(errno.EMFILE, os.strerror(errno.EMFILE)),
+            None,
+        )
+        return packet
+
+    def _read_start(self) -> bool:
+        size = SHORTEST - len(self._start)
+        if frames.HAS_DESCRIPTORS:
+            part, ancillary, _, _ = self.end.recvmsg(size, _ANCILLARY, _FLAGS)
+            if ancillary:
+                self._keep(array("i", ancillary[0][2]).tolist())
+        else:
+            part = self.end.recv(size)
+        if not part:
+            raise EOFError
+        if len(part) < size:
+            self._start += part
+            return False
+        start, self._start = self._start + part, b""
+        self._header = HEADER.unpack_from(start)
+        length = self._header[-1]
+        body = memoryview(start)[HEADER.size : HEADER.size + length]
+        if len(body) == length:
+            self._body = body
+            return True
+        self._body = memoryview(bytearray(length))
+        self._body[: len(body)] = body
+        self._missing = self._body[len(body) :]
+        self.is_under_way = True
+        return bool(frames.DO_NOT_WAIT) and self._read_body()
+
+    def _read_body(self) -> bool:
+        assert self._missing is not None
+        count = self.end.recv_into(self._missing[:MOST_BYTES], 0, _FLAGS)
+        if not count:
+            raise EOFError
+        self._missing = self._missing[count:] if count < len(self._missing) else None
+        return self._missing is None
+
+    def _keep(self, numbers: List[int]) -> None:
+        self._held = self._held or descriptors.Descriptors()
+        self._held.numbers += numbers
+
+    def _keep_copy(self, contents: memoryview) -> None:
+        try:
+            self._keep([files.shared_copy(contents)])
+        except OSError as error:
+            self._lost = error.with_traceback(None)
+
+    def unpickle(self, packet: Packet) -> object:
+        """The message, or the `Failure` that takes its place."""
+        held = packet.descriptors
+        if packet.lost is not None:
+            return Failure(packet.batch, failures.not_received(packet.lost))
+        if held is not None:
+            descriptors.arrived[held.message] = held
+        try:
+            if packet.kind == frames.FAILURE:
+                return Failure(packet.batch, failures.rebuild(*pickle.loads(packet.data)))
+            message = queues._ForkingPickler.loads(packet.data)  # type: ignore[attr-defined]
+            if held is not None and any(held.uses):
+                self._forget(only_claimed=True)
+                self._unclaimed.append(held.message)
+                held = None
+            return message
+        except Exception as error:
+            if shield.has_torn(error):  # it is a signal handler's, and not this message's
+                raise
+            return Failure(packet.batch, failures.without_frames(error))
+        finally:
+            if held is not None:
+                del descriptors.arrived[held.message]
+
+    def close(self) -> None:
+        self._held, self._body, self._missing = None, _EMPTY, None
+        self._forget(only_claimed=False)
+
+    def _forget(self, only_claimed: bool) -> None:
+        arrived = descriptors.arrived
+        for name in self._unclaimed:
+            if not (only_claimed and any(arrived[name].uses)):
+                arrived.pop(name, None)
+        self._unclaimed = [name for name in self._unclaimed if name in arrived]
