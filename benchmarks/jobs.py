@@ -7,7 +7,9 @@ import signal
 import statistics
 import sys
 import time
+from collections import deque
 from contextlib import suppress
+from itertools import islice
 from typing import Any, Callable, List
 
 import torch
@@ -217,25 +219,32 @@ def _proportional_bytes(pids: List[int]) -> int:
 
 
 def _shared_bytes() -> int:
-    with open("/proc/meminfo") as file:
-        return sum(int(line.split()[1]) << 10 for line in file if line.startswith("Shmem:"))
-
-
-def job_memory(kind: str) -> None:
-    """The most that the job holds, private and shared, whenever its workers have caught up."""
-    options, count = {
-        "images": ({"dataset": Constant(torch.rand(3, 224, 224), 10**6), "batch_size": 320}, 6),
-        "epoch": ({"dataset": Made(_pair), "batch_size": 4}, 6000),
-    }[kind]
-    before, batches, sizes = _shared_bytes(), iter(loader(**options)), []
-    pids = [os.getpid(), *(worker.pid for worker in _workers(batches))]
-    for _ in range(3):
-        for _ in range(count // 3):
-            batch = next(batches)
+    """The machine's, once that stands still."""
+    sizes = [-1 << 30, -2 << 30]
+    while abs(sizes[-1] - sizes[-2]) > 1 << 20:
         time.sleep(0.7)
-        sizes.append(_proportional_bytes(pids) + _shared_bytes() - before)
-    del batch
-    say("value", max(sizes))
+        with open("/proc/meminfo") as file:
+            sizes += [int(line.split()[1]) << 10 for line in file if line.startswith("Shmem:")]
+    return sizes[-1]
+
+
+def _job_bytes(batches: Any, count: int) -> int:
+    """Private and shared, with one batch in hand and the workers as far ahead as they may be."""
+    batch = deque(islice(batches, count), maxlen=1)
+    shared, pids = _shared_bytes(), [os.getpid(), *(worker.pid for worker in _workers(batches))]
+    assert batch
+    return shared + _proportional_bytes(pids)
+
+
+def large_batch_memory() -> None:
+    before, dataset = _shared_bytes(), Constant(torch.rand(3, 224, 224), 10**6)
+    say("value", _job_bytes(iter(loader(dataset, batch_size=320)), 6) - before)
+
+
+def long_epoch_memory() -> None:
+    batches = iter(loader(Made(_pair), batch_size=4))
+    usual = _job_bytes(batches, 600)
+    say("value", _job_bytes(batches, 5400) - usual)
 
 
 def _workers(batches: Any) -> List[Any]:

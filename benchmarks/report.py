@@ -19,7 +19,7 @@ Interval = Tuple[float, float, float]
 def ratio(result: Dict[str, Any], side: str) -> Optional[Interval]:
     """The median of the rounds' ratios to stock, between the ends of its 95 % interval."""
     values = [*result["stock"], *result[side]]
-    if not (result["unit"] == "s" or result["extra"]) or not all(
+    if not (result["unit"] == "s" or result["ratio"] or result["extra"]) or not all(
         1e-5 < v < math.inf for v in values
     ):
         return None
@@ -72,7 +72,11 @@ def _chart(runs: Sequence[Dict[str, Any]]) -> str:
     def x(value: float) -> str:
         return f"{250 + 300 * min(value, 1.5):.1f}"
 
-    titles = [r["title"] for r in runs[0]["results"] if r["ratio"] and ratio(r, "patched")]
+    titles = [
+        r["title"]
+        for r in runs[0]["results"]
+        if r["unit"] == "s" and r["ratio"] and ratio(r, "patched")
+    ]
     bottom = 50 + 36 * len(titles)
     shapes: List[str] = []
     for tick in (0, 0.25, 0.5, 0.75, 1, 1.25, 1.5):

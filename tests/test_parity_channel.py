@@ -13,6 +13,7 @@ import resource
 import shutil
 import signal
 import socket
+import sys
 import time
 from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
@@ -233,6 +234,22 @@ def test_settings_for_the_programs_own_sockets():
         say(len(batch))
         if number == 3:
             break
+
+
+def forks_and_exits(index):
+    parts.warnings.simplefilter("ignore", DeprecationWarning)
+    pid = os.fork()
+    if not pid:
+        sys.exit()
+    os.waitpid(pid, 0)
+    return bytes(1 << 20)
+
+
+@parity
+def test_a_datasets_child_that_exits_through_the_workers_loop():
+    batches = iter(loader(Calls(3, forks_and_exits), collate_fn=first, num_workers=1))
+    time.sleep(0.3)  # so that a batch waits in the worker when the next child is forked
+    say([len(batch) for batch in batches])
 
 
 def parent_is_alive(index):

@@ -135,7 +135,7 @@ class Crew:
             self.waited += spent
             # After Empty, torch would find a fresh death before the keeper can explain it.
             if timeout is not None and waited >= timeout and not self._has_lost_worker():
-                if is_extended or not timeout or not self._is_late_in_transit():
+                if is_extended or not timeout or not shield.wait(self, self._is_late_in_transit):
                     raise Empty
                 timeout, is_extended = timeout + max(timeout, DEFAULT_GRACE), True
             if self.call and start > self.sigterm_at > self.call[1] - AFTER_SIGTERM:

@@ -1,5 +1,6 @@
 """A worker's end of its channel, in the shape of the two queues that the framework's loop uses."""
 
+import os
 from queue import Empty
 from typing import Any, Callable, List, Optional
 
@@ -41,7 +42,7 @@ def is_quick_to_pickle(message: object, is_quick_tensor: Callable[[object], bool
 
 class Results:
     def __init__(self, link: Any, row: Any) -> None:
-        self._link, self._row, self._flushes = link, row, True
+        self._link, self._row, self._flushes, self._pid = link, row, True, os.getpid()
         where = f"in sending a batch from DataLoader worker process {link.slot.number}"
         self._sender = Sender(link.channel, link.prefetched, where, link.layout.error_in)
 
@@ -71,6 +72,8 @@ class Results:
 
     def finish(self) -> None:
         """The loop is over. Do not wait for a reader that has left."""
+        if os.getpid() != self._pid:  # a child of the dataset's, on its way out by `sys.exit`
+            return
         sender, row = self._sender, self._row
         self.join_thread()
         sender.stop()
