@@ -33,7 +33,7 @@ rows:
   torch-1.4.0: {python: "3.7", with: ["numpy<2"]}
   torch-1.5.1: {python: "3.8", with: ["numpy<2"]}
   torch-1.6.0: {python: "3.8", with: ["numpy<2"]}
-  torch-1.7.1: {python: "3.8", with: ["numpy<2"]}
+  torch-1.7.1: {python: "3.8", with: ["numpy<2"], bench: true}
   torch-1.8.1: {python: "3.9", with: ["numpy<2"]}
   torch-1.9.1: {python: "3.9", with: ["numpy<2"]}
   torch-1.10.2: {python: "3.6", with: ["numpy<2"]}
@@ -53,7 +53,7 @@ rows:
   torch-2.10.0: {python: "3.12", with: ["numpy"]}
   torch-2.11.0: {python: "3.13", with: ["numpy"]}
   torch-2.12.1: {python: "3.12", with: ["numpy"]}
-  torch-2.13.0: {python: "3.11", with: ["numpy"], ci: true}
+  torch-2.13.0: {python: "3.11", with: ["numpy"], ci: true, bench: true}
   torch-2.14.1: {python: "3.11", with: ["numpy"]}
   torch-2.15.0: {python: "3.15", with: ["numpy"]}
   torch-2.16.0: {python: "3.14", with: ["numpy"]}

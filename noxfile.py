@@ -59,7 +59,7 @@ def measure(session: nox.Session, row: str) -> Dict[str, Any]:
 
 def add_sessions(row: str) -> None:
     python = interpreter(row)
-    ci = ["ci"] if ROWS[row].get("ci") else []
+    ci, benched = ([tag] if ROWS[row].get(tag) else [] for tag in ("ci", "bench"))
 
     @nox.session(name=f"test-{row}", python=python, tags=ci, default=False)
     def test(session: nox.Session) -> None:
@@ -81,7 +81,7 @@ def add_sessions(row: str) -> None:
         if result["failed"] or result.get("doctor") == "FAILS":
             session.error(f"{row}: {result}")
 
-    @nox.session(name=f"bench-{row}", python=python, tags=ci and ["bench"], default=False)
+    @nox.session(name=f"bench-{row}", python=python, tags=benched, default=False)
     def bench(session: nox.Session) -> None:
         """Run the benchmark. Arguments go to it."""
         install(session, row)
