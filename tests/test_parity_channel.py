@@ -274,6 +274,15 @@ def test_a_monitor_can_look_at_the_queues_of_tasks():
     say(indices(batches))
 
 
+@parity
+def test_a_program_can_wait_for_a_batch_on_the_queues_pipe():
+    batches = iter(loader(Samples(1, waits)))
+    pipe = (getattr(batches, "_worker_result_queue", None) or batches.worker_result_queue)._reader
+    say(pipe.poll(), pipe.poll(0.01))
+    allow()
+    say(pipe.poll(timeout=None), indices([next(batches)]), pipe.poll())
+
+
 def waits(index):
     say("busy")
     parts.wait_for()

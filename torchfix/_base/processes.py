@@ -122,7 +122,7 @@ def poller(*sources: Any) -> Callable[[Optional[float]], Sequence[Any]]:
     )
 
 
-def readable(sources: Sequence[Any], seconds: float) -> List[Any]:
+def readable(sources: Sequence[Any], seconds: Optional[float]) -> List[Any]:
     """As `connection.wait`, which never times out while a program has frozen `time.monotonic`."""
     if not hasattr(select, "poll"):
         return connection.wait(sources, seconds)

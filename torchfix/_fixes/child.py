@@ -82,7 +82,8 @@ class Child:
             self.control.send(request)
 
     def has_batch_on_its_way(self) -> bool:
-        return bool(self.row[board.PUT] > self.received)
+        row = self.row
+        return row is not None and row[board.PUT] > self.received
 
     def holds_up_fetch(self) -> bool:
         """Whether stock torch would still be fetching our last batch from this worker.

@@ -2,7 +2,7 @@
 
 from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
-from .._base import board, processes
+from .._base import board, clock, processes
 from .._channel import frames
 from .._channel.failures import Failure
 from .._channel.frames import Packet
@@ -39,6 +39,7 @@ class Inbox:
         if hasattr(queue, "cancel_join_thread"):
             queue.cancel_join_thread()  # or exit hangs on a message that nobody will read
         queue.get, queue.put, queue.empty, queue.qsize = self.get, self.put, self.empty, self.qsize
+        queue._reader.poll = self.poll  # programs wait for a batch with this
 
     def listen_to(self, child: Child) -> None:
         self._receivers.append(Receiver(child.channel))
@@ -59,11 +60,23 @@ class Inbox:
         return sum(row[board.PUT] - received for row, received in rows if row is not None)
 
     def empty(self) -> bool:
-        queue, ends = self._queue, [receiver.end for _, receiver in list(self._sources.values())]
-        if queue is None or self.crew.released_at is not None:
-            return True
-        has_come = self._current is not None or processes.readable(ends, 0)
-        return not (has_come and self.qsize()) and type(queue).empty(queue)
+        return not self.poll()
+
+    def poll(self, timeout: Optional[float] = 0) -> bool:
+        """Whether a message has begun to arrive, or does within that time."""
+        queue, crew = self._queue, self.crew
+        ends = {receiver.end: child for child, receiver in list(self._sources.values())}
+        stop, deadline = crew.stop, None if timeout is None else clock.now() + timeout
+        while self._current is None and crew.released_at is None:
+            left = None if deadline is None else max(0, deadline - clock.now())
+            ready = processes.readable([stop, queue._reader, *ends], left)
+            for end in ready:
+                # A worker that has gone leaves its socket readable.
+                if end is queue._reader or (end in ends and ends.pop(end).has_batch_on_its_way()):
+                    return True
+            if not ready:
+                return False
+        return crew.released_at is None
 
     def get(self, block: bool = True, timeout: Optional[float] = None) -> Any:
         message = self.receive(self.crew.wait, timeout if block else 0, is_caller=True)

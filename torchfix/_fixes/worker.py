@@ -24,7 +24,7 @@ class Link(NamedTuple):
     layout: Any
     fixes: Any
     slot: board.Slot
-    stop: Any  # a pipe that turns readable when the loader is released
+    stop: Any  # turns readable when the loader is released
     lifeline: Any  # a pipe that closes when the main process dies
     control: Any  # a socket: signals go up it, requests come down
     channel: Any  # a socket: tasks come down it, batches go up
