@@ -204,7 +204,8 @@ list(DataLoader([str(number) for number in range({})], num_workers=1))
 
 @pytest.mark.once
 @fix("1")
-@pytest.mark.parametrize("method, size", [("spawn", 5), ("spawn", 50000), ("forkserver", 50000)])
+@pytest.mark.parametrize("size", [5, 50000])
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_a_script_with_no_main_guard_is_told_so(execute, tmp_path, method, size):
     script = tmp_path / "train.py"
     script.write_text(UNGUARDED.format(size))

@@ -50,8 +50,8 @@ def start(crew: Crew, child: Child, by_setting: bool, alarm: Optional[Alarm]) ->
                 _fork(crew, child, follows, alarm)
             else:
                 process.start()
-        except BrokenPipeError:
-            if crew.method == "fork" or not (launch.pid or launch.status >= 0):
+        except (ConnectionError, EOFError):
+            if not launch.pid and launch.status == -1:  # no process is involved yet
                 raise
             _note_death(crew, child, launch)
             crew.release(deaths.explain(crew, child))
@@ -109,7 +109,7 @@ def _blame_setting(error: BaseException, method: str) -> None:
 
 
 def _note_death(crew: Crew, child: Child, launch: _Launch) -> None:
-    """A worker has stopped reading its pickle. Let it print its error, and learn how it ended."""
+    """A starting worker has hung up. Let it print its error, and learn how it ended."""
 
     def read_status() -> Optional[int]:
         has_come = processes.readable([launch.status], _TO_EXIT)
@@ -117,12 +117,16 @@ def _note_death(crew: Crew, child: Child, launch: _Launch) -> None:
         return int.from_bytes(word, sys.byteorder, signed=True) if word else None
 
     child.gone = True
-    if launch.status >= 0:  # a fork server tells the pid, and then the exit code
+    status = launch.status
+    if status >= 0:  # a fork server tells the pid, and then the exit code
         child.pid, child.exit_code = read_status() or 0, read_status()
         launch.pid = child.pid if child.exit_code is None else 0
-        os.close(launch.status)
-        launch.status = -1
+        os.close(status)
+    launch.status = -1
+    if child.pid:
         return
+    if status != -1:  # the server has died, as Python 3.14's does of a script with no guard
+        launch.pid = _forget_server()
     child.pid, deadline = launch.pid, clock.now() + _TO_EXIT
     with suppress(ChildProcessError):  # as SIGCHLD is ignored
         while launch.pid and clock.now() < deadline:
@@ -133,6 +137,13 @@ def _note_death(crew: Crew, child: Child, launch: _Launch) -> None:
             time.sleep(0.005)
 
 
+def _forget_server() -> int:
+    """Gives its pid, where Python keeps that."""
+    server = _servers.pop(os.getpid())
+    os.close(server._forkserver_alive_fd)
+    return getattr(server, "_forkserver_pid", 0)
+
+
 def _abort(launch: _Launch) -> None:
     """End a process whose `start()` was cut short, before it fails on its half of a pickle."""
     server = _servers.get(os.getpid())
@@ -141,8 +152,7 @@ def _abort(launch: _Launch) -> None:
     elif launch.status != -1 and server and getattr(server, "_forkserver_pid", None):
         serving = (c for w in roster.crews if w.method == "forkserver" for c in w.children)
         if not any(child.pid and not child.gone for child in serving):
-            launch.pid = _servers.pop(os.getpid())._forkserver_pid  # it is still importing
-            os.close(server._forkserver_alive_fd)
+            launch.pid = _forget_server()  # it is still importing
     if launch.pid:
         processes.kill_trees([launch.pid])
         with suppress(OSError):
