@@ -288,6 +288,22 @@ def waits(index):
     parts.wait_for()
 
 
+def first_waits(index):
+    if not index:
+        parts.wait_for()
+
+
+@pytest.mark.skipif("in_order" not in OPTIONS, reason="needs torch 2.6")
+@parity
+def test_batches_out_of_order_come_as_they_arrived():
+    batches = iter(loader(Samples(4, first_waits), in_order=False))
+    until(lambda: batches._data_queue.qsize() == 2 and not batches._data_queue.empty())
+    time.sleep(0.2)  # no event shows that stock's feeder thread has written the second one too
+    allow()
+    until(lambda: batches._data_queue.qsize() == 4)
+    say(indices(batches))
+
+
 def holds_the_gil_at_second_sample(index):
     if index == 1:
         parts.wait_for()

@@ -166,6 +166,10 @@ class Layout:
         return getattr(iterator, "_prefetch_factor", 2)
 
     @classmethod
+    def in_order(cls, iterator: "Any") -> bool:
+        return bool(getattr(iterator, "_in_order", True))
+
+    @classmethod
     def is_quick_tensor(cls, thing: "Any") -> bool:
         """Whether this is a plain tensor that pickles with little or no copying."""
         return False

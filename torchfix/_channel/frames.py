@@ -9,14 +9,16 @@ import struct
 from array import array
 from typing import List, Optional, Tuple, Union
 
+from .._base import clock
 from .descriptors import Descriptors
 
 MESSAGE, FAILURE, PADDING, DESCRIPTORS, CONTENTS = range(5)
 NO_BATCH = -1  # as the batch number of any other message
 Bytes = Union[bytes, bytearray, memoryview]
 
-# The kind, the batch's number, the message's name, its count of descriptors, the body's length.
-HEADER = struct.Struct("=BqqIQ")
+# When it was sent, its kind, the batch's number, the message's name, its count of descriptors, and
+# the length of its body.
+HEADER = struct.Struct("=dBqqIQ")
 # A shorter frame is filled up to this. So one read takes in all of a small frame, but never a byte
 # of the next, whose descriptors would come with it.
 SHORTEST = 1024
@@ -38,18 +40,14 @@ class Packet:
     def frame(self) -> List[Bytes]:
         held, data = self.descriptors, self.data
         if held is None:
-            return [HEADER.pack(self.kind, self.batch, 0, 0, len(data)), data]
+            return [HEADER.pack(clock.now(), self.kind, self.batch, 0, 0, len(data)), data]
         uses = array("I", held.uses).tobytes()
-        length = len(data) + len(uses)
-        return [
-            HEADER.pack(self.kind, self.batch, held.message, len(held.uses), length),
-            data,
-            uses,
-        ]
+        facts = self.kind, self.batch, held.message, len(held.uses), len(data) + len(uses)
+        return [HEADER.pack(clock.now(), *facts), data, uses]
 
 
 def frame(kind: int, body: Bytes = b"") -> List[Bytes]:
-    return [HEADER.pack(kind, NO_BATCH, 0, 0, len(body)), body]
+    return [HEADER.pack(clock.now(), kind, NO_BATCH, 0, 0, len(body)), body]
 
 
 def socket_pair() -> Tuple[socket.socket, socket.socket]:

@@ -4,7 +4,9 @@ import errno
 import os
 import pickle
 import socket
+import struct
 from array import array
+from contextlib import suppress
 from multiprocessing import queues
 from typing import List, Optional, Tuple
 
@@ -30,6 +32,13 @@ class Receiver:
         self._lost: Optional[OSError] = None
         self._unclaimed: List[int] = []  # our entries in `descriptors.arrived`
 
+    def sent_at(self) -> float:
+        """When the next packet began to be sent. Call this when the socket is readable."""
+        with suppress(OSError, struct.error):  # `read` deals with a hang-up
+            if not self.is_under_way:
+                return float(HEADER.unpack(self.end.recv(HEADER.size, socket.MSG_PEEK))[0])
+        return 0.0
+
     def read(self) -> Optional[Packet]:
         """Read once. None if that completes no packet, and EOFError if the sender has gone."""
         try:
@@ -53,10 +62,8 @@ class Receiver:
             return Packet(kind, batch, body[: -4 * count], held)
         # The kernel drops the descriptors that this process has no room for.
         packet = Packet(kind, batch, b"", None)
-        packet.lost, self._lost = (
-            self._lost or OSError(errno.EMFILE, os.strerror(errno.EMFILE)),
-            None,
-        )
+        packet.lost = self._lost or OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        self._lost = None
         return packet
 
     def _read_start(self) -> bool:
@@ -73,7 +80,7 @@ class Receiver:
             self._start += part
             return False
         start, self._start = self._start + part, b""
-        self._header = HEADER.unpack_from(start)
+        self._header = HEADER.unpack_from(start)[1:]
         length = self._header[-1]
         body = memoryview(start)[HEADER.size : HEADER.size + length]
         if len(body) == length:

@@ -139,7 +139,7 @@ class Context:
         else:
             outbox.take_over(tasks)
         if crew.inbox is None:
-            crew.inbox = Inbox(crew, args[roles["results"]])
+            crew.inbox = Inbox(crew, args[roles["results"]], crew.layout.in_order(self.iterator))
         crew.inbox.listen_to(child)
         args[roles["tasks"]] = args[roles["results"]] = None
         if "done" in roles and "shutdown" in crew.fixes:

@@ -25,8 +25,8 @@ class Inbox:
     A `get` that is cut short loses nothing: the next one carries on.
     """
 
-    def __init__(self, crew: Crew, queue: Any) -> None:
-        self.crew, self._queue = crew, queue
+    def __init__(self, crew: Crew, queue: Any, in_order: bool) -> None:
+        self.crew, self._queue, self._in_order = crew, queue, in_order
         # By descriptor. The one that was served last comes last, which is the order of the batches.
         self._sources: Dict[int, Tuple[Child, Receiver]] = {}
         self._receivers: List[Receiver] = []
@@ -87,7 +87,8 @@ class Inbox:
         crew, queue, sources = self.crew, self._queue, self._sources
         crew.check()
         # When the workers are ahead of the caller, the next in turn has a batch and no wait is due.
-        source = self._current or (next(iter(sources), None) if frames.DO_NOT_WAIT else None)
+        guesses = self._in_order and frames.DO_NOT_WAIT
+        source = self._current or (next(iter(sources), None) if guesses else None)
         packet = source and self._read(source)
         while not packet:
             # As on stock, a message that has begun to arrive has no time-out.
@@ -96,7 +97,10 @@ class Inbox:
             ready = dict(self._ready)
             if self._pipe in ready:
                 return type(queue).get(queue)
-            source = next(filter(ready.__contains__, sources), None)
+            readable = list(filter(ready.__contains__, sources))
+            if not self._in_order:  # then the program gets batches as they came, as on stock
+                readable.sort(key=lambda source: sources[source][1].sent_at())
+            source = readable[0] if readable else None
             packet = source and self._read(source)
         assert source
         child, receiver = sources[source] = sources.pop(source)
