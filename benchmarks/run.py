@@ -33,11 +33,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"of: {' '.join(m.name for m in known)}")
     parser.add_argument("--rounds", type=int, default=0, help="instead of each measure's own")
-    parser.add_argument("--write", action="store_true", help="put a whole run into the docs")
+    parser.add_argument(
+        "--write", action="store_true", help="replace this torch's table in the docs"
+    )
     args = parser.parse_args()
     unknown = set(args.names) - {measure.name for measure in known}
-    if unknown or (args.write and args.names):
-        parser.error(f"no measure is named {unknown.pop()}" if unknown else "--write takes all")
+    if unknown:
+        parser.error(f"no measure is named {unknown.pop()}")
 
     version = torch.__version__.partition("+")[0]
     title = f"torch {version}, Python {platform.python_version()}, {os.cpu_count()} cores"
