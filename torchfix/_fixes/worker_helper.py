@@ -19,11 +19,18 @@ def start(link: Any, row: Any) -> None:
         faulthandler.enable(file, all_threads=True)
         if signals.DUMP:
             faulthandler.register(signals.DUMP, file, all_threads=True)
+    started = _thread.allocate_lock()
+    started.acquire()
     with signals.blocked(signals.ASYNCHRONOUS - {signals.DUMP}):
-        _thread.start_new_thread(_help, (link, row, _thread.get_ident()))
+        _thread.start_new_thread(_help, (link, row, _thread.get_ident(), started))
+    # Python 3.6 can start a thread after its shutdown has cleared this module, and a spawned worker
+    # with one batch to load gets there that soon. A forked one has no such shutdown.
+    if not link.forked:
+        started.acquire()
 
 
-def _help(link: Any, row: Any, main: int) -> None:
+def _help(link: Any, row: Any, main: int, started: _thread.LockType) -> None:
+    started.release()
     row[board.HELPER] = processes.thread_id()
     watched = [link.control, link.lifeline] if "worker" in link.fixes else [link.control]
     with suppress(OSError, ValueError):
