@@ -203,7 +203,6 @@ def test_a_worker_that_is_killed_in_a_message_is_one_error_and_leaks_nothing(kin
     assert descriptors() == before
 
 
-@fix("1")
 @job(TORCHFIX_DISABLE="dead_worker", start_method="fork")
 def test_half_a_message_does_not_block_or_corrupt_another_workers():
     batches = of(big, 4, num_workers=2)
@@ -256,7 +255,6 @@ def test_receiving_takes_one_descriptor_for_each_storage_and_two_more(storages):
     assert numbers([next(batches)]) == [{0}]
 
 
-@fix("1")
 @job
 def test_leaving_a_loop_leaks_no_descriptor_of_its_tasks():
     sampler = torch.utils.data.SubsetRandomSampler(torch.arange(400))

@@ -89,7 +89,6 @@ def test_a_batch_that_cannot_make_the_trip_is_an_error_in_its_turn(fault, pin):
     assert list(batches) == [4, 5, 6, 7]
 
 
-@fix("1")
 @job
 def test_an_error_that_waits_for_its_turn_does_not_keep_the_workers():
     gc.disable()
