@@ -6,8 +6,8 @@ from multiprocessing.process import BaseProcess
 from time import perf_counter as now
 from typing import Any
 
+from torchfix._caller import launch, stopping
 from torchfix._doctor.parts import Samples, loader
-from torchfix._fixes import launch, leaving
 
 EPOCHS = 30
 spent: Any = Counter()
@@ -32,7 +32,7 @@ if __name__ == "__main__":
     list(batches)
     timed(os, "fork", "fork")
     timed(BaseProcess, "join", "waiting for workers to exit")
-    timed(leaving, "stop_all", "waiting for workers to exit")
+    timed(stopping, "stop_all", "waiting for workers to exit")
     timed(launch, "wait_until_guarded", "waiting for new workers' handlers")
     start = now()
     for _ in range(EPOCHS):

@@ -3,10 +3,11 @@
 import json
 import math
 import random
-import re
 from pathlib import Path
 from statistics import median
 from typing import Any, Dict, List, Optional, Sequence, Tuple
+
+from tools.pages import with_generated
 
 ROOT = Path(__file__).resolve().parents[1]
 RUNS = ROOT / "build" / "benchmark"  # the latest run on each torch
@@ -115,7 +116,5 @@ def write_docs() -> None:
         for run in runs
     )
     page = ROOT / "docs" / "benchmark.md"
-    marked = re.compile(r"(?<=<!-- generated -->\n).*(?=<!-- end generated -->)", re.S)
-    text = marked.sub(lambda _: tables, page.read_text(encoding="utf-8"))
-    page.write_text(text, encoding="utf-8")
+    page.write_text(with_generated(page, tables), encoding="utf-8")
     page.with_suffix(".svg").write_text(_chart(runs), encoding="utf-8")

@@ -11,14 +11,15 @@ import pytest
 
 from torchfix._doctor.harness import Job, Launcher
 
-pytest.register_assert_rewrite("parity")
-import parity  # noqa: E402
+pytest.register_assert_rewrite("compare")
+import compare  # noqa: E402
 
 HAS_TORCH = find_spec("torch") is not None
 collect_ignore = [
-    path.name
-    for path in Path(__file__).parent.glob("test_*.py")
-    if not (find_spec("mxnet") if path.name == "test_mxnet.py" else HAS_TORCH)
+    str(path)
+    for path in Path(__file__).parent.rglob("test_*.py")
+    if path.parent.name != "unit"
+    and not (find_spec("mxnet") if path.name == "test_mxnet.py" else HAS_TORCH)
 ]
 
 
@@ -29,7 +30,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--without-fixes",
         action="store_true",
-        help="run each test of a fix with that fix off ('1': all); it should then fail (xfail)",
+        help="run each test of a fix with that fix off ('1': all), and fail if it passes",
     )
 
 
@@ -38,7 +39,7 @@ def pytest_collection_modifyitems(config, items):
         Job.patience = 4.0
         items[:] = [item for item in items if item.get_closest_marker("fix")]
         for item in items:
-            item.add_marker(pytest.mark.xfail(reason="its fix is off"))
+            item.add_marker(pytest.mark.xfail(reason="its fix is off", strict=True))
     for item in items:
         if item.get_closest_marker("job") or item.get_closest_marker("parity"):
             item.fixturenames.append("launch")
@@ -93,7 +94,7 @@ def pytest_pyfunc_call(pyfuncitem):
     code = pyfuncitem.obj.__code__
     args = [pyfuncitem.funcargs[name] for name in code.co_varnames[: code.co_argcount]]
     launch = partial(pyfuncitem.funcargs["launch"], pyfuncitem.obj, *args)
-    (run_job if marker.name == "job" else parity.compare)(launch, *marker.args, **marker.kwargs)
+    (run_job if marker.name == "job" else compare.compare)(launch, *marker.args, **marker.kwargs)
     return True
 
 

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import multiprocessing
-import operator
 import os
 import signal
 import threading
@@ -62,7 +61,7 @@ class Calls(Samples):
 
 def results(function, size=1, **options):
     """What `function` returns in a worker, for each index."""
-    options = {"num_workers": 1, "collate_fn": operator.itemgetter(0), **options}
+    options = {"num_workers": 1, "collate_fn": first, **options}
     return list(loader(Calls(size, function), **options))
 
 
@@ -76,6 +75,23 @@ def take(batches, count):
 
 def workers_of(iterator):
     return list(getattr(iterator, "_workers", None) or iterator.workers)
+
+
+def queue_of(iterator):
+    return getattr(iterator, "_data_queue", None) or iterator.data_queue
+
+
+def first(samples):
+    return samples[0]
+
+
+def descriptors():
+    return len(os.listdir("/proc/self/fd")) - 1
+
+
+def share_by_file(worker_id):
+    torch.multiprocessing.set_sharing_strategy("file_system")
+    parts.announce(worker_id)
 
 
 def until(condition, limit=0):
@@ -113,8 +129,8 @@ def when(condition, action, *args):
 
 def once_released(batches, action, *args):
     """Leaving a loop waits, so what a test does meanwhile is done on a thread."""
-    crew = batches._torchfix
-    when(lambda: crew.released_at is not None, action, *args)
+    lifecycle = batches._torchfix.group.lifecycle
+    when(lambda: lifecycle.is_stop_requested, action, *args)
 
 
 def gone(workers):

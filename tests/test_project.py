@@ -1,6 +1,6 @@
-"""The example, and the files that derive from compat_matrix.yaml."""
+"""The example, and the generated files."""
 
-import runpy
+import importlib
 import signal
 import sys
 from pathlib import Path
@@ -11,20 +11,25 @@ import torch
 import torchfix
 
 ROOT = Path(__file__).resolve().parents[1]
-MATRIX = runpy.run_path(str(ROOT / "tools" / "matrix.py"))
+
+
+@pytest.fixture
+def matrix(monkeypatch):
+    monkeypatch.syspath_prepend(str(ROOT / "tools"))
+    return importlib.import_module("matrix")
 
 
 @pytest.mark.once
-def test_generated_files_are_current():
-    for path, text in MATRIX["derived"]().items():
+def test_generated_files_are_current(matrix):
+    for path, text in matrix.derived().items():
         assert path.read_text(encoding="utf-8") == text, "run ./dev generate"
 
 
-def test_this_torch_has_the_layout_that_the_matrix_gives_it():
-    matrix, row = MATRIX["load"](), "torch-" + torch.__version__.partition("+")[0]
-    if row not in matrix["rows"]:
+def test_this_torch_has_the_layout_that_the_matrix_gives_it(matrix):
+    data, row = matrix.load(), "torch-" + torch.__version__.partition("+")[0]
+    if row not in data["rows"]:
         pytest.skip("not a row")
-    assert torchfix.status()["frameworks"]["torch"]["layout"] == MATRIX["layout_of"](matrix, row)
+    assert torchfix.status()["frameworks"]["torch"]["layout"] == matrix.layout_of(data, row)
 
 
 @pytest.mark.once

@@ -1,17 +1,16 @@
-"""Read compat_matrix.yaml, record results in it, and generate the files that derive from it."""
+"""Read compat_matrix.yaml, record results in it, and write every generated file."""
 
 import fcntl
 import json
-import re
 import sys
 from pathlib import Path
 from typing import Any, Dict, Tuple
 
+import pages
 import yaml
 
 ROOT = Path(__file__).resolve().parents[1]
 SOURCE = ROOT / "compat_matrix.yaml"
-_TABLE = re.compile(r"(?<=<!-- generated -->\n).*(?=<!-- end generated -->)", re.S)
 
 
 def load() -> Dict[str, Any]:
@@ -51,6 +50,7 @@ def layout_of(matrix: Dict[str, Any], row: str) -> str:
 def derived() -> Dict[Path, str]:
     """Each generated file, with the text that it should have."""
     matrix, page = load(), ROOT / "docs" / "compatibility.md"
+    patches = ROOT / "docs" / "patches.md"
     layouts = "".join(f'    "{n}": ("{a}", "{b}"),\n' for n, (a, b) in matrix["layouts"].items())
     module = (
         '"""Generated from compat_matrix.yaml by `./dev generate`: loading YAML takes 40 ms."""\n'
@@ -58,7 +58,8 @@ def derived() -> Dict[Path, str]:
     )
     return {
         ROOT / "torchfix" / "_base" / "matrix.py": module,
-        page: _TABLE.sub(lambda _: _table(matrix), page.read_text(encoding="utf-8")),
+        page: pages.with_generated(page, _table(matrix)),
+        patches: pages.with_generated(patches, pages.patches()),
     }
 
 

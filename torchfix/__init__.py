@@ -8,6 +8,10 @@ Importing this package turns the fixes on. It never imports torch itself.
 
 from . import _patching
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Dict
+
 __version__ = "0.1.0"
 __all__ = ["disable", "enable", "release", "status"]
 
@@ -31,11 +35,11 @@ def release() -> None:
     _patching.release()
 
 
-def status() -> dict:
+def status() -> "Dict[str, Any]":
     """Say which fixes are on, for which torch, and why any is off, as JSON-ready data."""
     from ._status import collect
 
-    return collect()
+    return dict(collect())
 
 
 enable()

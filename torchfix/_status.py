@@ -1,17 +1,36 @@
 """What `torchfix.status()` returns."""
 
 import sys
-from typing import Any, Dict, Optional
+from typing import Dict, Optional, Union
 
 from . import _patching
 from ._base import settings
+from ._base.protocols import TypedDict
+from ._patching import gate
 
 
-def collect() -> Dict[str, Any]:
-    current = settings.read()
+class Switch(TypedDict):
+    on: bool
+    reason: Optional[str]  # why it is off
+
+
+class Framework(Switch):
+    version: Optional[str]
+    layout: Optional[str]
+
+
+class Status(TypedDict):
+    enabled: bool
+    frameworks: Dict[str, Framework]
+    fixes: Dict[str, Switch]
+    settings: Dict[str, Union[float, str, None]]
+
+
+def collect() -> Status:
+    current = settings.Settings()
     frameworks = {name: _framework(name) for name in _patching.FRAMEWORKS.values()}
     reason = _why_all_off(current, frameworks)
-    fixes = {}
+    fixes: Dict[str, Switch] = {}
     for name in settings.FIXES:
         why = reason or (None if name in current.fixes else "TORCHFIX_DISABLE names it")
         fixes[name] = {"on": why is None, "reason": why}
@@ -27,29 +46,34 @@ def collect() -> Dict[str, Any]:
     }
 
 
-def _framework(name: str) -> Dict[str, Any]:
-    target = _patching.targets.get(name)
+def _framework(name: str) -> Framework:
+    target = gate.targets.get(name)
     if target is None:
         version = getattr(sys.modules.get(name), "__version__", None)
         reason = "not imported" if _patching.enabled else "torchfix is off"
-        return {"version": version and str(version), "layout": None, "on": False, "reason": reason}
-    _patching.load(target)  # so that "on" is a fact and not a plan
+        return {
+            "version": str(version) if version else None,
+            "layout": None,
+            "on": False,
+            "reason": reason,
+        }
+    target.load()  # Until the patches are in, "on" would only be a guess.
     return {
         "version": target.version,
-        "layout": target.layout and target.layout.name,
+        "layout": target.layout.name if target.layout else None,
         "on": target.problem is None,
         "reason": target.problem,
     }
 
 
-def _why_all_off(current: settings.Settings, frameworks: Dict[str, Any]) -> Optional[str]:
+def _why_all_off(current: settings.Settings, frameworks: Dict[str, Framework]) -> Optional[str]:
     if not current.fixes:
         return "TORCHFIX_DISABLE turns all fixes off"
     if not _patching.enabled:
         return "torchfix.disable() was called"
-    if _patching.obstacle():
-        return _patching.obstacle()
+    if gate.obstacle():
+        return gate.obstacle()
     if any(framework["on"] for framework in frameworks.values()):
         return None
-    problems = [target.problem for target in _patching.targets.values()]
+    problems = [target.problem for target in gate.targets.values()]
     return problems[0] if problems else "torch is not imported yet"

@@ -1,32 +1,37 @@
 """One adapter for each iterator layout: the only code that knows a framework's private names."""
 
 from .._base.matrix import LAYOUTS
-from .layout import release_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Tuple, Type
+    from types import ModuleType
+    from typing import Sequence, Tuple
 
-    from .layout import Layout
+    from .._base.layout import Layout
 
 
 class UnknownLayout(Exception):
     pass
 
 
-def choose(framework: str, version: str, module: "Any") -> "Type[Layout]":
+def release_of(version: str) -> "Tuple[int, ...]":
+    return tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
+
+
+def choose(framework: str, version: str, module: "ModuleType") -> "Layout":
     """The layout that this version should have, or else any other that the module fits."""
-    adapters = __import__(framework, globals(), fromlist=["ADAPTERS"], level=1).ADAPTERS
+    family = __import__(framework, globals(), fromlist=["ADAPTERS"], level=1)
+    adapters: "Sequence[Layout]" = family.ADAPTERS
     release = release_of(version)
 
-    def distance(adapter: "Type[Layout]") -> "Tuple[bool, bool]":
+    def distance(adapter: "Layout") -> "Tuple[bool, bool]":
         first, last = map(release_of, LAYOUTS[adapter.name])
         return release < first, release > last
 
-    candidates = sorted(reversed(adapters), key=distance)  # noqa: C414 - ties go to the newer
+    candidates = sorted(reversed(adapters), key=distance)  # noqa: C414 - Ties go to the newer.
     for adapter in candidates:
         if adapter.mismatch(module) is None:
-            return adapter  # type: ignore[no-any-return]
+            return adapter
     expected = candidates[0]
     raise UnknownLayout(
         f"its internals match no layout that torchfix knows "

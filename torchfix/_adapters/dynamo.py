@@ -3,7 +3,7 @@
 import sys
 from contextlib import suppress
 from types import CodeType, FunctionType
-from typing import Any, Iterator
+from typing import Iterator
 
 NAME = "torch._dynamo"
 _PACKAGE = __name__.partition(".")[0]
@@ -23,7 +23,7 @@ def skip_our_code() -> None:
         rules.add(_PACKAGE)
 
 
-def _codes_in(module: str, *things: Any) -> Iterator[CodeType]:
+def _codes_in(module: str, *things: object) -> Iterator[CodeType]:
     for thing in things:
         if isinstance(thing, CodeType):
             yield thing
@@ -36,5 +36,5 @@ def _codes_in(module: str, *things: Any) -> Iterator[CodeType]:
             yield from _codes_in(module, *vars(thing).values())
         elif isinstance(thing, FunctionType) and thing.__globals__.get("__name__") == module:
             yield from _codes_in(module, thing.__code__)
-        elif callable(thing) and getattr(thing, "__module__", None) == module:  # decorated
+        elif callable(thing) and getattr(thing, "__module__", None) == module:  # It is decorated.
             yield from _codes_in(module, getattr(thing, "__wrapped__", None))

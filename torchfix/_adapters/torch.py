@@ -4,18 +4,23 @@ import atexit
 import sys
 from contextlib import suppress
 
-from .layout import Layout, release_of
+from .._base.layout import Layout
+from . import release_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, List, Optional, Sequence, Tuple
+    from types import MethodType
+    from typing import Any, List, Optional, Sequence, Tuple
+
+    from .._base.layout import Builder, SampleProbe
+    from .._base.protocols import Message
 
 
 class Torch04(Layout):
     """0.4.0 and 0.4.1 differ only in the class of their index queues, which we make."""
 
     name = "torch-0.4"
-    gate = "_DataLoaderIter"  # also for num_workers=0, until 1.2
+    gate = "_DataLoaderIter"  # Until 1.2, it also serves num_workers=0.
     context_global: "Optional[str]" = "multiprocessing"
     default_context = "torch.multiprocessing"
     pin_loop = "_worker_manager_loop"
@@ -26,55 +31,51 @@ class Torch04(Layout):
     worker_arguments: "Sequence[str]" = ("dataset", "index_queue", "data_queue", "collate_fn")
     native_handlers = ("torch.utils.data.dataloader", "_set_worker_signal_handlers")
 
-    @classmethod
-    def pins(cls, iterator: "Any") -> bool:
-        return (cls is Torch04 and iterator.timeout > 0) or super().pins(iterator)
+    def load(self) -> "Builder":
+        from .._caller.iterators import build
 
-    @classmethod
-    def grace_after_epoch(cls, grace: float, workers: int) -> float:
+        return build
+
+    def pins(self, iterator: "Any") -> bool:
+        return (type(self) is Torch04 and iterator.timeout > 0) or super().pins(iterator)
+
+    def grace_after_epoch(self, grace: float, workers: int) -> float:
         # Exit hooks that finish on stock must finish here. It waits for each worker in turn, and
         # before 1.6 without a limit.
         waits_for_ever = release_of(sys.modules["torch"].__version__) < (1, 6)
         return float("inf") if waits_for_ever else grace * workers
 
-    @classmethod
-    def unregister(cls, key: int) -> None:
+    def unregister_pids(self, key: int) -> None:
         with suppress(ValueError):
             sys.modules["torch._C"]._remove_worker_pids(key)
 
-    @classmethod
-    def is_timeout(cls, error: BaseException) -> bool:
+    def is_timeout(self, error: BaseException) -> bool:
         return type(error) is RuntimeError and str(error).startswith("DataLoader timed out")
 
-    @classmethod
-    def rank(cls) -> "Optional[int]":
+    def rank(self) -> "Optional[int]":
         try:
             return int(sys.modules["torch.distributed"].get_rank())
-        except Exception:  # each release has its own way to say that there is no process group
+        except Exception:  # Each release has its own way to say that there is no process group.
             return None
 
-    @classmethod
-    def shares_by_file(cls) -> bool:
+    def shares_by_file(self) -> bool:
         return bool(sys.modules["torch.multiprocessing"].get_sharing_strategy() == "file_system")
 
-    @classmethod
-    def starts_workers_at_once(cls, loader: "Any") -> bool:
-        # Its `__iter__` is a generator. An iterable may be a data pipe, whose seed all ranks share.
+    def starts_workers_at_once(self, loader: "Any") -> bool:
+        # A BatchSampler runs nothing before its first batch. A data pipe may wait for other ranks.
         plain = sys.modules["torch.utils.data.sampler"].BatchSampler
         is_map = not getattr(loader, "_dataset_kind", 0)
         return is_map and type(getattr(loader, "batch_sampler", None)) is plain
 
-    @classmethod
-    def is_quick_tensor(cls, thing: "Any") -> bool:
+    def is_quick_tensor(self, thing: "Any") -> bool:
         if type(thing) is not sys.modules["torch"].Tensor or thing.is_cuda:
             return False
         try:
             return bool(thing.is_shared() or (thing._base is None and thing.numel() <= 4096))
-        except Exception:  # a sparse tensor has no storage to ask
+        except Exception:  # A sparse tensor has no storage to ask.
             return False
 
-    @classmethod
-    def failed_batch(cls, batch: int, worker: int, error: Exception) -> "Any":
+    def failed_batch(self, batch: int, worker: int, error: Exception) -> "Message":
         def reraise() -> None:
             raise error
 
@@ -82,14 +83,13 @@ class Torch04(Layout):
         wrapper.exc_type, wrapper.exc_msg, wrapper.where = type(error), str(error), "on its way"
         if hasattr(wrapper, "reraise"):
             wrapper.reraise = reraise
-        else:  # before 1.2, `next()` raises `exc_type(exc_msg)`
+        else:  # Before 1.2, `next()` raises `exc_type(exc_msg)`.
             wrapper.exc_type = lambda text: error
         return batch, wrapper
 
-    @classmethod
-    def error_in(cls, message: "Any") -> "Optional[Tuple[type, str]]":
-        data = message[-1] if type(message) is tuple and message else None
-        return (data.exc_type, data.exc_msg) if type(data) is _exception_wrapper() else None  # type: ignore[union-attr]
+    def error_in(self, message: "Message") -> "Optional[Tuple[type, str]]":
+        data: "Any" = message[-1] if type(message) is tuple and message else None
+        return (data.exc_type, data.exc_msg) if type(data) is _exception_wrapper() else None
 
 
 class Torch10(Torch04):
@@ -116,13 +116,12 @@ class Torch12(Torch11):
         "auto_collation",
     )
 
-    @classmethod
-    def sample_probe(cls, args: "Sequence[Any]") -> "Callable[[], Tuple[bool, Sequence[Any]]]":
+    def sample_probe(self, args: "Sequence[Any]") -> "SampleProbe":
         iterable, dataset, auto_collation = args[0], args[1], args[5]
-        if type(dataset) is list and len(dataset) == 1:  # from 2.14, so that the loop can pop it
+        if type(dataset) is list and len(dataset) == 1:  # From 2.14, the loop pops it from a list.
             dataset = dataset[0]
 
-        def probe() -> "Tuple[bool, Sequence[Any]]":
+        def probe() -> "Tuple[bool, Sequence[MethodType]]":
             module = sys.modules["torch.utils.data._utils.fetch"]
             fetch = (
                 module._IterableDatasetFetcher if iterable else module._MapDatasetFetcher
@@ -134,7 +133,7 @@ class Torch12(Torch11):
                 if iterable or "__getitems__" not in fetch.__code__.co_names:  # before 1.13
                     return True, ()
                 return not getattr(dataset, "__getitems__", None), _loops_in(dataset)
-            except Exception:  # from a dataset's `__getattr__`; torch reports that with the batch
+            except Exception:  # A dataset's `__getattr__` has raised. torch will report that.
                 return False, ()
 
         return probe
@@ -146,21 +145,18 @@ class Torch13(Torch12):
     data_queue, shutdown_flag, pids_flag = "_data_queue", "_shutdown", "_worker_pids_set"
     pin_thread, pin_flag = "_pin_memory_thread", "_pin_memory"
 
-    @classmethod
-    def skip_exit_hook(cls, iterator: "Any") -> None:
-        # From 2.13. It files the iterator in a WeakSet, whose callback could swallow a Ctrl-C.
+    def skip_exit_hook(self, iterator: "Any") -> None:
+        # From 2.13, this puts the iterator in a WeakSet, whose callback could swallow a Ctrl-C.
         if hasattr(type(iterator), "_register_persistent_workers_atexit"):
             iterator._register_persistent_workers_atexit = int
 
-    @classmethod
-    def after_init(cls, iterator: "Any") -> None:
+    def after_init(self, iterator: "Any") -> None:
         # 1.11 to 2.12 register this for each pinned, persistent worker. It runs before our exit
         # hook, waits 5 s for each, and keeps each one's descriptors until then.
         if hasattr(iterator, "_clean_up_worker"):
             atexit.unregister(iterator._clean_up_worker)
 
-    @classmethod
-    def prepare_exit(cls) -> None:
+    def prepare_exit(self) -> None:
         # 1.11 prints a traceback for each entry that this cache still has as Python shuts down.
         if sys.modules["torch"].__version__.startswith("1.11."):
             clear = sys.modules["torch.multiprocessing.reductions"].shared_cache.clear
@@ -173,8 +169,8 @@ def _exception_wrapper() -> "Any":
     return getattr(module, "ExceptionWrapper", None) or module._utils.ExceptionWrapper
 
 
-def _loops_in(dataset: "Any") -> "List[Any]":
-    """Subset and StackDataset pass a batch on to what they wrap. The innermost loop over it."""
+def _loops_in(dataset: "Any") -> "List[MethodType]":
+    """The innermost loops over a batch, which Subset and StackDataset pass to what they wrap."""
     method: "Any" = getattr(dataset, "__getitems__", None)
     if getattr(method, "__globals__", {}).get("__name__") != "torch.utils.data.dataset":
         return []
@@ -184,4 +180,4 @@ def _loops_in(dataset: "Any") -> "List[Any]":
     return [loop for part in batched for loop in _loops_in(part)] if batched else [method]
 
 
-ADAPTERS: "Tuple[Any, ...]" = (Torch04, Torch10, Torch11, Torch12, Torch13)
+ADAPTERS = (Torch04(), Torch10(), Torch11(), Torch12(), Torch13())

@@ -4,7 +4,10 @@ from .torch import Torch13
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, Dict, Optional, Tuple
+    from typing import Any, Optional, Tuple
+
+    from .._base.patch import Site
+    from .._base.protocols import Message
 
 
 class Stateful(Torch13):
@@ -12,55 +15,50 @@ class Stateful(Torch13):
     gate = "_StatefulMultiProcessingDataLoaderIter"
     worker_loop = "_worker_loop"
 
-    @classmethod
-    def restart_arguments(cls, loader: "Any") -> "Tuple[Any, ...]":
+    def restart_arguments(self, loader: object) -> "Tuple[object, ...]":
         return loader, None
 
-    @classmethod
-    def overrides(cls, keeps_batch: "Callable[[Any], bool]") -> "Dict[str, Any]":
-        """A checkpoint must not count a batch that an interrupt kept the program from getting."""
-
-        def remembering(bind: "Any") -> "Any":
-            def _next_data(self: "Any") -> "Any":
-                self._torchfix_before = self._snapshot, self._num_yielded, self._finished
-                return bind(self)()
-
-            return _next_data
-
-        def rolling_back(bind: "Any") -> "Any":
-            def state_dict(self: "Any") -> "Any":
-                now = self._snapshot, self._num_yielded, self._finished
-                try:
-                    if keeps_batch(self):
-                        self._snapshot, self._num_yielded, self._finished = self._torchfix_before
-                    return bind(self)()
-                finally:
-                    self._snapshot, self._num_yielded, self._finished = now
-
-            return state_dict
-
-        return {"_next_data": remembering, "state_dict": rolling_back}
-
-    @classmethod
-    def starts_workers_at_once(cls, loader: "Any") -> bool:
+    def starts_workers_at_once(self, loader: "Any") -> bool:
         return False
 
-    @classmethod
-    def failed_batch(cls, batch: int, worker: int, error: Exception) -> "Any":
+    def failed_batch(self, batch: int, worker: int, error: Exception) -> "Message":
         return batch, (super().failed_batch(batch, worker, error)[1], worker, None)
 
-    @classmethod
-    def error_in(cls, message: "Any") -> "Optional[Tuple[type, str]]":
-        has_batch = cls.is_task(message) and type(message[1]) is tuple
+    def error_in(self, message: "Message") -> "Optional[Tuple[type, str]]":
+        has_batch = self.is_task(message) and type(message[1]) is tuple
         return super().error_in(message[1][:1]) if has_batch else None
 
-    @classmethod
-    def indices(cls, task: "Any") -> "Any":
+    def indices(self, task: "Any") -> "Any":
         return task[0]
 
-    @classmethod
-    def with_indices(cls, task: "Any", indices: "Any") -> "Any":
+    def with_indices(self, task: "Any", indices: object) -> object:
         return (indices, *task[1:])
 
 
-ADAPTERS: "Tuple[Any, ...]" = (Stateful,)
+def next_data(site: "Site") -> object:
+    """Remember the checkpoint from before each batch, for `state_dict`."""
+
+    def _next_data(self: "Any") -> object:
+        self._torchfix_before = self._snapshot, self._num_yielded, self._finished
+        return site.bind(self)()
+
+    return site.method(_next_data)
+
+
+def state_dict(site: "Site") -> object:
+    """A checkpoint must not count a batch that an interrupt has kept the program from getting."""
+    from .._caller.state import NOTHING, state_of
+
+    def state_dict(self: "Any") -> object:
+        now, state = (self._snapshot, self._num_yielded, self._finished), state_of(self)
+        try:
+            if state is not None and state.kept is not NOTHING:
+                self._snapshot, self._num_yielded, self._finished = self._torchfix_before
+            return site.bind(self)()
+        finally:
+            self._snapshot, self._num_yielded, self._finished = now
+
+    return site.method(state_dict)
+
+
+ADAPTERS = (Stateful(),)

@@ -1,1 +1,1 @@
-"""Signals, processes, settings and the version table. Nothing here knows of torch."""
+"""Runs anywhere. It knows the standard library and the system, and no framework."""

@@ -4,8 +4,8 @@ import time
 from functools import partial
 from typing import Callable
 
-# A program's tests may freeze or move `time.monotonic`. freezegun does, under any name that a
-# module has given it, but spares multiprocessing. So stock torch's limits run on, and ours must.
+# A program's tests may freeze `time.monotonic`. freezegun replaces it in every module except those
+# of multiprocessing, so stock torch's time limits keep running. Ours must keep running too.
 now: Callable[[], float] = (
     partial(time.clock_gettime, time.CLOCK_MONOTONIC)
     if hasattr(time, "CLOCK_MONOTONIC")

@@ -1,8 +1,9 @@
-"""What a stack can tell of the code that a signal has interrupted."""
+"""What a stack can tell about the code that is running."""
 
 import dis
 import os
 import signal
+import sys
 import traceback
 from functools import lru_cache
 from types import CodeType, FrameType
@@ -10,9 +11,17 @@ from typing import Optional
 
 _PACKAGES = ("torchfix", "torch", "torchdata", "mxnet", "wrapt")
 _STANDARD = (os.path.dirname(os.__file__), "<frozen ")
-# The instructions of `try` and `with`, before and from Python 3.11.
+# These are the instructions of `try` and `with`, before and from Python 3.11.
 _CATCHING = {"SETUP_EXCEPT", "SETUP_FINALLY", "SETUP_WITH", "PUSH_EXC_INFO"}
-_FINALIZERS = ("__del__", "_until_dropped", "cb")  # the last is importlib's callback
+_FINALIZERS = ("__del__", "_until_dropped", "cb")  # The last is importlib's callback.
+_ROOT = os.path.dirname(os.path.dirname(sys._getframe().f_code.co_filename))
+_RUNTIME = "adapters base caller channel group patching reports supervisor worker".split()
+_OURS = tuple(os.path.join(_ROOT, f"_{folder}", "") for folder in _RUNTIME)
+
+
+def is_ours(file: str) -> bool:
+    """Whether this code is part of the patches, and so left out of stacks and tracebacks."""
+    return file.startswith(_OURS)
 
 
 def in_finalizer(frame: Optional[FrameType]) -> bool:
@@ -24,7 +33,7 @@ def in_finalizer(frame: Optional[FrameType]) -> bool:
     )
 
 
-def program_may_catch(frame: Optional[FrameType], signum: int, below: CodeType) -> bool:
+def may_catch(frame: Optional[FrameType], signum: int, below: CodeType) -> bool:
     """Whether the program's own code, called from `below`, may expect this signal's exception.
 
     That is a sampler which gives a query a time limit. Most `try` blocks are not meant for a

@@ -6,14 +6,18 @@ import select
 import signal
 from contextlib import suppress
 from multiprocessing import connection
-from typing import Any, Callable, Dict, List, Optional, Sequence
+from typing import Callable, Dict, List, Optional, Sequence, Tuple, Union
 
+from .protocols import HasFileno
+
+Source = Union[int, HasFileno]
+Poll = Callable[[Optional[float]], Sequence[Tuple[int, int]]]
 PROC = "/proc"
 
 
 def read(path: str) -> str:
     try:
-        with io.FileIO(path) as file:  # a dataset's tests may have mocked `open`
+        with io.FileIO(path) as file:  # A dataset's tests may have mocked `open`.
             return file.read().decode(errors="replace")
     except OSError:
         return ""
@@ -37,7 +41,7 @@ def waits_on_lock(pid: int) -> bool:
         return True
     machine = os.uname().machine if hasattr(os, "uname") else ""
     futex = {"x86_64": "202 ", "aarch64": "98 "}.get(machine, "unknown")
-    return read(f"{PROC}/{pid}/syscall").startswith(futex)  # some kernels hide wchan
+    return read(f"{PROC}/{pid}/syscall").startswith(futex)  # Some kernels hide wchan.
 
 
 def thread_id() -> int:
@@ -76,7 +80,7 @@ def oom_kills() -> Optional[int]:
     files = []
     for line in read(f"{PROC}/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        for folder in (path, ""):  # a container sees its own cgroup at the root
+        for folder in (path, ""):  # A container sees its own cgroup at the root.
             if not controllers:
                 files.append(f"/sys/fs/cgroup{folder}/memory.events")
             elif "memory" in controllers.split(","):
@@ -92,7 +96,7 @@ def occupy_standard_descriptors() -> List[int]:
     """Hold those of 0, 1 and 2 that are closed, or a library's warning would go into our pipes."""
     held: List[int] = []
     while True:
-        descriptor = os.open(os.devnull, os.O_RDONLY)  # so that a write still fails
+        descriptor = os.open(os.devnull, os.O_RDONLY)  # It is read-only, so a write still fails.
         if descriptor > 2:
             os.close(descriptor)
             return held
@@ -102,18 +106,18 @@ def occupy_standard_descriptors() -> List[int]:
 
 def vacate(descriptors: Sequence[int]) -> None:
     for descriptor in descriptors:
-        with suppress(OSError):  # the program may have put a file of its own there
+        with suppress(OSError):  # The program may have put a file of its own there.
             if os.path.samestat(os.fstat(descriptor), os.stat(os.devnull)):
                 os.close(descriptor)
 
 
-def poller(*sources: Any) -> Callable[[Optional[float]], Sequence[Any]]:
+def poller(*sources: Source) -> Poll:
     """A function that waits some seconds for readable sources, and gives each one's descriptor and
     events, as `poll` does."""
     if not hasattr(select, "poll"):
-        wait: Any = connection.wait
-        return lambda seconds: [(each.fileno(), 1) for each in wait(sources, seconds)]
-    poll = select.poll()  # kept, because `connection.wait` builds a selector for each call
+        wait: Callable[..., List[Source]] = connection.wait  # type: ignore[assignment]
+        return lambda seconds: [(_number(each), 1) for each in wait(sources, seconds)]
+    poll = select.poll()  # It is kept, whereas `connection.wait` builds a selector for each call.
     for source in sources:
         poll.register(source, select.POLLIN)
     # Naming `sources` keeps their descriptors open, and so keeps those numbers from being reused.
@@ -122,15 +126,17 @@ def poller(*sources: Any) -> Callable[[Optional[float]], Sequence[Any]]:
     )
 
 
-def readable(sources: Sequence[Any], seconds: Optional[float]) -> List[Any]:
+def readable(sources: Sequence[Source], seconds: Optional[float]) -> List[Source]:
     """As `connection.wait`, which never times out while a program has frozen `time.monotonic`."""
-    if not hasattr(select, "poll"):
-        return connection.wait(sources, seconds)
     events = dict(poller(*sources)(seconds))
-    return [each for each in sources if (each if type(each) is int else each.fileno()) in events]
+    return [each for each in sources if _number(each) in events]
 
 
-def kill_on_hangup(pipe: Any, pid: int) -> bool:
+def _number(source: Source) -> int:
+    return source if isinstance(source, int) else source.fileno()
+
+
+def kill_on_hangup(pipe: HasFileno, pid: int) -> bool:
     """Have the kernel kill `pid` when this pipe's write end closes. False if it cannot.
 
     Unlike a watcher, this needs no GIL. Unlike PR_SET_PDEATHSIG, it is not tied to the thread that

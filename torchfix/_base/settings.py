@@ -5,7 +5,7 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import FrozenSet, Optional
+    from typing import Final, FrozenSet, Optional
 
 FIXES = ("interrupts", "shutdown", "pin_loop", "worker", "dead_worker", "stall_report")
 DEFAULT_GRACE = 5.0
@@ -16,14 +16,10 @@ _WARNED = "_TORCHFIX_WARNED"
 
 class Settings:
     def __init__(self) -> None:
-        self.fixes = frozenset(FIXES) - _disabled()
-        self.grace = _seconds("TORCHFIX_GRACE_SECONDS", DEFAULT_GRACE)
-        self.stall = _seconds("TORCHFIX_STALL_SECONDS", 300.0)
-        self.start_method = _start_method()
-
-
-def read() -> Settings:
-    return Settings()
+        self.fixes: "Final" = frozenset(FIXES) - _disabled()
+        self.grace: "Final" = _seconds("TORCHFIX_GRACE_SECONDS", DEFAULT_GRACE)
+        self.stall: "Final" = _seconds("TORCHFIX_STALL_SECONDS", 300.0)
+        self.start_method: "Final" = _start_method()
 
 
 def warn_once(message: str) -> None:
@@ -37,7 +33,7 @@ def warn_once(message: str) -> None:
     os.environ[_WARNED] = f"{given} {mark}".strip()
     try:
         warnings.warn_explicit(message, RuntimeWarning, "torchfix", 0, module="torchfix")
-    except RuntimeWarning:  # `-W error` must not let a warning of ours end the program
+    except RuntimeWarning:  # `-W error` must not let a warning of ours end the program.
         print("torchfix:", message, file=sys.stderr)
 
 

@@ -2,59 +2,63 @@
 
 # On Python 3.7, the enums of `signal` leave a reference cycle through all of the caller's frames.
 # That would keep an iterator, and so its workers, until the next collection.
-import _signal  # type: ignore[import-not-found]
+import _signal
+import _thread
 import ctypes
 import os
 import signal
 from contextlib import contextmanager
 from functools import wraps
-from typing import Any, Callable, Iterable, Iterator, List, Optional, Tuple
+from types import FrameType
+from typing import TYPE_CHECKING, Callable, Iterable, Iterator, List, Optional, Tuple
+
+Handler = Callable[[int, Optional[FrameType]], object]
 
 
 def existing(*names: str) -> Tuple[int, ...]:
     return tuple(int(getattr(signal, name)) for name in names if hasattr(signal, name))
 
 
-# What a terminal, Slurm, Kubernetes or torchrun sends to a whole job.
+# A terminal, Slurm, Kubernetes or torchrun sends these to a whole job.
 GROUP = existing("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
-# Ours to send. It is ignored by default, so a late one does no harm.
+# We send this to get a thread's attention. It is ignored by default, so a late one does no harm.
 NUDGE: Optional[int] = getattr(signal, "SIGURG", None)
-# Ours to send too, only ever to a process that has registered it with faulthandler.
+# We send this for a stack dump, and only to a process that has registered it with faulthandler.
 DUMP: Optional[int] = signal.SIGRTMAX - 3 if hasattr(signal, "SIGRTMAX") else None
-# All that a thread of ours must leave to the program's threads: all but a crash's own.
+# Our threads block these, which are all but the signals of a crash, so that the program gets them.
 ASYNCHRONOUS = {*range(1, 32), *range(getattr(signal, "SIGRTMIN", 32), signal.NSIG)}.difference(
     existing("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL")
 )
 
-libc: Any = ctypes.PyDLL(None) if os.name == "posix" else None
-_Action = ctypes.c_size_t * 64
+libc = ctypes.PyDLL(None) if os.name == "posix" else None
+if TYPE_CHECKING:
+    Action = ctypes.Array[ctypes.c_size_t]
+else:
+    Action = object
+_Words = ctypes.c_size_t * 64
 
 
-def new_action() -> Any:
+def new_action() -> Action:
     """Room for any platform's `struct sigaction`. Its first word is the handler."""
-    return _Action()
+    return _Words()
 
 
-def get_action(signum: int) -> Any:
+def get_action(signum: int) -> Action:
     action = new_action()
     if libc is not None:
         libc.sigaction(int(signum), None, action)
     return action
 
 
-def set_action(signum: int, action: Any) -> None:
+def set_action(signum: int, action: Action) -> None:
     if libc is not None:
         libc.sigaction(int(signum), action, None)
-
-
-def same_handler(action: Any, other: Any) -> bool:
-    return bool(action[0] == other[0])
 
 
 def has_default_action(signum: int) -> bool:
     """Unlike `signal.getsignal`, this also sees handlers that native code has installed."""
     if libc is None:
-        return _signal.getsignal(signum) == _signal.SIG_DFL
+        return bool(_signal.getsignal(signum) == _signal.SIG_DFL)
     return not get_action(signum)[0]
 
 
@@ -64,7 +68,14 @@ def restart_calls(signum: int, restart: bool) -> None:
 
 
 def is_ignored(signum: int) -> bool:
-    return _signal.getsignal(signum) == _signal.SIG_IGN
+    return bool(_signal.getsignal(signum) == _signal.SIG_IGN)
+
+
+def send_to_thread(ident: int, signum: int) -> None:
+    if hasattr(signal, "pthread_kill"):
+        signal.pthread_kill(ident, signum)
+    else:
+        _thread.interrupt_main()
 
 
 def mask(signums: Iterable[int], block: bool) -> None:
@@ -119,6 +130,6 @@ def describe(signum: int) -> str:
     """The C library's words for a signal ("Killed"), which torch's errors use too."""
     if libc is None:
         return f"signal {signum}"
-    strsignal = libc["strsignal"]  # `signal.strsignal` needs Python 3.8
+    strsignal = libc["strsignal"]  # `signal.strsignal` needs Python 3.8.
     strsignal.restype = ctypes.c_char_p
     return str(strsignal(int(signum)).decode(errors="replace"))

@@ -1,49 +1,41 @@
-"""The socket on which a worker reports its signals, even from inside native code."""
+"""Two ways to wake a thread. Neither waits, so a finalizer or a signal handler may use them."""
 
-import ctypes
-import signal
-import socket
-import struct
-import sys
+from _thread import allocate_lock  # Not `threading`, which a dataset may hand to gevent.
 from contextlib import suppress
-from typing import Any, Tuple
+from multiprocessing.connection import Connection
+from typing import Optional
 
-from .signals import GROUP
-
-
-def report_to(writer: socket.socket) -> None:
-    options = {"warn_on_full_buffer": False} if sys.version_info >= (3, 7) else {}
-    signal.set_wakeup_fd(writer.fileno(), **options)
+from . import processes
 
 
-def socket_pair() -> Tuple[socket.socket, socket.socket]:
-    """Two ends, to read and to write the numbers of the `GROUP` signals that a process gets.
+class LockWakeup:
+    """For a thread that waits for nothing else. Unlike a condition, it survives an interrupt."""
 
-    Python writes every signal to its wake-up descriptor, so a profiler's timer would wake the
-    reader at each tick, or fill the buffer. On Linux a socket filter drops the others.
-    """
-    if sys.platform != "linux":
-        reader, writer = socket.socketpair()
-    else:
-        reader, writer = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with suppress(OSError):  # a sandbox may lack filters
-            reader.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, _FILTER)
-    reader.setblocking(False)
-    writer.setblocking(False)
-    return reader, writer
+    def __init__(self) -> None:
+        self._lock = allocate_lock()  # It is unlocked while there may be news.
+
+    def wake(self) -> None:
+        with suppress(RuntimeError):
+            self._lock.release()
+
+    def wait(self, seconds: float = -1) -> bool:
+        return self._lock.acquire(True, seconds)
 
 
-def _filter_for(numbers: Tuple[int, ...]) -> Any:
-    """A classic BPF program that passes a byte if its low 7 bits are one of these numbers."""
-    load_byte, bitwise_and, jump_if_equal, pass_bytes = 0x30, 0x54, 0x15, 0x06
-    steps = [(load_byte, 0, 0, 0), (bitwise_and, 0, 0, 0x7F)]
-    steps += [(jump_if_equal, len(numbers) - i, 0, number) for i, number in enumerate(numbers)]
-    steps += [(pass_bytes, 0, 0, 0), (pass_bytes, 0, 0, 1)]
-    return (ctypes.c_uint64 * len(steps)).from_buffer_copy(
-        b"".join(struct.pack("HBBI", *step) for step in steps)
-    )
+class PipeWakeup:
+    """For a thread or a process that polls `reader` among other descriptors."""
 
+    def __init__(self, reader: Connection, writer: Connection) -> None:
+        self.reader: Optional[Connection] = reader
+        self._writer: Optional[Connection] = writer
 
-_SO_ATTACH_FILTER = 26
-_PROGRAM = _filter_for((0, *GROUP))
-_FILTER = struct.pack("HP", len(_PROGRAM), ctypes.addressof(_PROGRAM))
+    def wake(self) -> None:
+        reader, writer = self.reader, self._writer
+        with suppress(OSError):
+            # Writing to a pipe that is already readable could fill it while nobody reads.
+            if reader is not None and writer is not None and not processes.poller(reader)(0):
+                writer.send_bytes(b"")
+
+    def close(self) -> None:
+        """The ends are only dropped, so a thread that is polling one keeps it open."""
+        self.reader = self._writer = None

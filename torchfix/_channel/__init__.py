@@ -1,1 +1,1 @@
-"""The socket between the main process and one worker. Both ends run this code."""
+"""Runs in both the main process and a worker: all that the two have to agree on."""

@@ -1,8 +1,8 @@
 """Take the descriptors out of a message as it is pickled, and put them back as it is unpickled.
 
-A shared tensor pickles as the result of `multiprocessing.reduction.DupFd`, whose `detach()` gives
-the receiver a descriptor. Python's own fetches that from the live sender, over a new connection.
-Ours only names one that has come with the message. The framework's reducers run unchanged.
+A shared tensor pickles as a `Duplicate`, whose `detach()` gives the receiver a descriptor. Python's
+own fetches that from the live sender, over a new connection. Ours only names one that has come with
+the message. The framework's reducers run unchanged.
 """
 
 import itertools
@@ -11,9 +11,16 @@ import threading
 from functools import wraps
 from typing import Callable, Dict, List, NamedTuple, Optional, Tuple
 
+from .._base.patch import Site
+from .._base.protocols import Protocol
+
 _serials = itertools.count()
-# By message. One stays here while a reducer has put off its `detach()`.
+# The key names a message. An entry stays for as long as a reducer puts off its `detach()`.
 arrived: Dict[int, "Descriptors"] = {}
+
+
+class Duplicate(Protocol):
+    def detach(self) -> int: ...
 
 
 class Descriptors:
@@ -66,12 +73,12 @@ class Collector:
         if found is None:
             found = self.found = Descriptors()
             found.message = os.getpid() << 40 | next(_serials)
-        # Before torch 2.1, each view of a storage asks anew. The receiver needs it only once.
+        # Several views of one storage may each ask, and the receiver needs only one descriptor.
         status = os.fstat(number)
         key = number, status.st_dev, status.st_ino
         position = self._positions.setdefault(key, len(found.numbers))
         if position == len(found.numbers):
-            found.numbers.append(os.dup(number))  # a reducer may close its own at once
+            found.numbers.append(os.dup(number))  # A reducer may close its own at once.
             found.uses.append(0)
         found.uses[position] += 1
         return Reference(found.message, position)
@@ -85,11 +92,15 @@ _local = _Local()
 
 
 def collecting(original: Callable[[int], object]) -> Callable[[int], object]:
-    """What takes the place of `DupFd`. Outside a `Collector` it changes nothing."""
+    """Wrap the function that makes a `Duplicate`. Outside a `Collector` this changes nothing."""
 
     @wraps(original)
-    def DupFd(fd: int) -> object:
+    def duplicate(fd: int) -> object:
         collector = _local.collector
         return original(fd) if collector is None else collector.add(fd)
 
-    return DupFd
+    return duplicate
+
+
+def wrap_duplicate(site: Site) -> object:
+    return collecting(site.original)

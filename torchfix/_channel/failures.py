@@ -30,7 +30,7 @@ def describe(
     kind, text = type(error), f"Caught {type(error).__name__} {where}.\nOriginal {_text(error)}"
     if original is not None:
         kind, text = original[0], f"{original[1]}\nThat error could not be sent as it is. {text}"
-    if issubclass(kind, StopIteration):  # out of `next()`, it would end the epoch in silence
+    if issubclass(kind, StopIteration):  # Out of `next()`, it would end the epoch in silence.
         return RuntimeError, text
     # A class that is local to a function does not pickle, but one of its bases does.
     for base in kind.__mro__:
@@ -42,9 +42,9 @@ def describe(
 
 
 def rebuild(kind: Type[Exception], text: str) -> Exception:
-    with suppress(Exception):  # its constructor may want other arguments
+    with suppress(Exception):  # Its constructor may want other arguments.
         error = kind(text)
-        if text in str(error):  # a KeyError would show it as one quoted line
+        if text in str(error):  # A KeyError would show it as one quoted line.
             return error
     return RuntimeError(text)
 
@@ -56,9 +56,10 @@ def without_frames(error: Exception) -> Exception:
     return error.with_traceback(None)
 
 
-def not_received(cause: OSError) -> Exception:
-    # A RuntimeError, as torch raises for this.
-    return RuntimeError(_NO_ROOM) if cause.errno == errno.EMFILE else cause
+def not_received(cause: Optional[OSError]) -> Exception:
+    """The error for descriptors that did not arrive. The kernel drops them without giving a cause
+    when this process has no room for them, and torch raises a RuntimeError for that."""
+    return RuntimeError(_NO_ROOM) if cause is None or cause.errno == errno.EMFILE else cause
 
 
 def _text(error: BaseException) -> str:

@@ -1,22 +1,21 @@
 """Receives messages. It never waits: its caller does, between reads."""
 
-import errno
-import os
 import pickle
 import socket
 import struct
 from array import array
 from contextlib import suppress
-from multiprocessing import queues
 from typing import List, Optional, Tuple
 
-from .._base import files, shield
-from . import descriptors, failures, frames
+from .._base import stdlib
+from .._base.deferral import deferral
+from .._base.protocols import Message
+from . import descriptors, failures, files, framing
 from .failures import Failure
-from .frames import HEADER, MOST_BYTES, SHORTEST, Packet
+from .framing import HEADER, MOST_BYTES, SHORTEST, Packet
 
-_ANCILLARY = socket.CMSG_SPACE(4 * frames.MOST_DESCRIPTORS) if frames.HAS_DESCRIPTORS else 0
-_FLAGS = frames.DO_NOT_WAIT | int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
+_ANCILLARY = socket.CMSG_SPACE(4 * framing.MOST_DESCRIPTORS) if framing.HAS_DESCRIPTORS else 0
+_FLAGS = framing.DO_NOT_WAIT | int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 _EMPTY = memoryview(b"")
 
 
@@ -30,11 +29,11 @@ class Receiver:
         self._missing: Optional[memoryview] = None  # the end of that body
         self._held: Optional[descriptors.Descriptors] = None
         self._lost: Optional[OSError] = None
-        self._unclaimed: List[int] = []  # our entries in `descriptors.arrived`
+        self._unclaimed: List[descriptors.Descriptors] = []  # ours in `descriptors.arrived`
 
     def sent_at(self) -> float:
         """When the next packet began to be sent. Call this when the socket is readable."""
-        with suppress(OSError, struct.error):  # `read` deals with a hang-up
+        with suppress(OSError, struct.error):  # `read` deals with a hang-up.
             if not self.is_under_way:
                 return float(HEADER.unpack(self.end.recv(HEADER.size, socket.MSG_PEEK))[0])
         return 0.0
@@ -50,8 +49,8 @@ class Receiver:
             return None
         (kind, batch, name, count, _), body, held = self._header, self._body, self._held
         self._body = _EMPTY
-        if kind > frames.FAILURE:
-            if kind == frames.CONTENTS:
+        if kind > framing.FAILURE:
+            if kind == framing.CONTENTS:
                 self._keep_copy(body)
             return None
         self.is_under_way, self._held = False, None
@@ -60,15 +59,13 @@ class Receiver:
         if held is not None and len(held.numbers) == count:
             held.message, held.uses = name, body[-4 * count :].cast("I").tolist()
             return Packet(kind, batch, body[: -4 * count], held)
-        # The kernel drops the descriptors that this process has no room for.
         packet = Packet(kind, batch, b"", None)
-        packet.lost = self._lost or OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-        self._lost = None
+        packet.lost, self._lost = failures.not_received(self._lost), None
         return packet
 
     def _read_start(self) -> bool:
         size = SHORTEST - len(self._start)
-        if frames.HAS_DESCRIPTORS:
+        if framing.HAS_DESCRIPTORS:
             part, ancillary, _, _ = self.end.recvmsg(size, _ANCILLARY, _FLAGS)
             if ancillary:
                 self._keep(array("i", ancillary[0][2]).tolist())
@@ -90,7 +87,7 @@ class Receiver:
         self._body[: len(body)] = body
         self._missing = self._body[len(body) :]
         self.is_under_way = True
-        return bool(frames.DO_NOT_WAIT) and self._read_body()
+        return bool(framing.DO_NOT_WAIT) and self._read_body()
 
     def _read_body(self) -> bool:
         assert self._missing is not None
@@ -110,24 +107,23 @@ class Receiver:
         except OSError as error:
             self._lost = error.with_traceback(None)
 
-    def unpickle(self, packet: Packet) -> object:
+    def unpickle(self, packet: Packet) -> Message:
         """The message, or the `Failure` that takes its place."""
         held = packet.descriptors
         if packet.lost is not None:
-            return Failure(packet.batch, failures.not_received(packet.lost))
+            return Failure(packet.batch, packet.lost)
         if held is not None:
             descriptors.arrived[held.message] = held
         try:
-            if packet.kind == frames.FAILURE:
+            if packet.kind == framing.FAILURE:
                 return Failure(packet.batch, failures.rebuild(*pickle.loads(packet.data)))
-            message = queues._ForkingPickler.loads(packet.data)  # type: ignore[attr-defined]
+            message = stdlib.loads(packet.data)
             if held is not None and any(held.uses):
-                self._forget(only_claimed=True)
-                self._unclaimed.append(held.message)
+                self._keep_unclaimed([each for each in (*self._unclaimed, held) if any(each.uses)])
                 held = None
             return message
         except Exception as error:
-            if shield.has_torn(error):  # it is a signal handler's, and not this message's
+            if deferral.has_forced(error):  # A signal handler has raised it, and not this message.
                 raise
             return Failure(packet.batch, failures.without_frames(error))
         finally:
@@ -136,11 +132,9 @@ class Receiver:
 
     def close(self) -> None:
         self._held, self._body, self._missing = None, _EMPTY, None
-        self._forget(only_claimed=False)
+        self._keep_unclaimed([])
 
-    def _forget(self, only_claimed: bool) -> None:
-        arrived = descriptors.arrived
-        for name in self._unclaimed:
-            if not (only_claimed and any(arrived[name].uses)):
-                arrived.pop(name, None)
-        self._unclaimed = [name for name in self._unclaimed if name in arrived]
+    def _keep_unclaimed(self, unclaimed: List[descriptors.Descriptors]) -> None:
+        for held in set(self._unclaimed).difference(unclaimed):
+            descriptors.arrived.pop(held.message, None)
+        self._unclaimed = unclaimed

@@ -3,18 +3,19 @@
 import errno
 import pickle
 import socket
-
-# Not `threading`, which a dataset may hand to gevent.
-from _thread import LockType, allocate_lock, start_new_thread
+from _thread import allocate_lock, start_new_thread  # A dataset may hand `threading` to gevent.
 from collections import deque
 from contextlib import suppress
 from functools import partial
-from multiprocessing import queues
 from typing import Callable, Deque, List
 
-from .._base import shield
-from . import descriptors, failures, frames, writing
-from .frames import Packet
+from .._base import stdlib
+from .._base.deferral import deferral
+from .._base.layout import Layout
+from .._base.protocols import Message
+from .._base.wakeup import LockWakeup
+from . import descriptors, failures, framing, writing
+from .framing import Packet
 
 
 class _Stopped(Exception):
@@ -22,26 +23,20 @@ class _Stopped(Exception):
 
 
 class Sender:
-    def __init__(
-        self,
-        end: socket.socket,
-        prefetched: int,
-        where: str,
-        error_in: Callable[[object], failures.Original],
-    ) -> None:
-        self._end, self._prefetched, self._where, self._error_in = end, prefetched, where, error_in
-        self._pending: Deque[Callable[[], None]] = deque()  # each stays until it is done
+    def __init__(self, end: socket.socket, layout: Layout, prefetched: int, where: str) -> None:
+        self._end, self._layout, self._prefetched, self._where = end, layout, prefetched, where
+        self._pending: Deque[Callable[[], None]] = deque()  # Each stays here until it is done.
         self._writing = allocate_lock()
-        self._news = allocate_lock()  # unlocked when our thread may have work
-        self._drained = allocate_lock()  # unlocked when it may have none left
-        self._running = allocate_lock()  # held for as long as it lives
+        self._news = LockWakeup()  # for our thread, when it may have work
+        self._drained = LockWakeup()  # for `wait`, when that thread may have none left
+        self._running = allocate_lock()  # held for as long as that thread lives
         self._stopped = self._closed = False
 
-    def put(self, message: object) -> None:
+    def put(self, message: Message) -> None:
         """Leave all the work to our thread, so that the caller can load the next batch."""
         self._later(partial(self._send, [message]))
 
-    def put_now(self, message: object) -> None:
+    def put_now(self, message: Message) -> None:
         """Pickle here, and send too if that needs no wait. Waking our thread costs more."""
         packet = self._pack(message)
         if not self._pending and self._writing.acquire(False):
@@ -58,7 +53,7 @@ class Sender:
     def wait(self, seconds: float) -> bool:
         """Whether all has been sent, or dropped, within that time."""
         while self._pending:
-            if not self._drained.acquire(True, seconds):
+            if not self._drained.wait(seconds):
                 return False
         return True
 
@@ -70,8 +65,8 @@ class Sender:
         """Drop the message in hand too. True if our thread has ended within that time."""
         self._stopped = self._closed = True
         with suppress(OSError):
-            self._end.shutdown(socket.SHUT_WR)  # which ends a write that is blocked
-        _unlock(self._news)
+            self._end.shutdown(socket.SHUT_WR)  # This ends a write that is blocked.
+        self._news.wake()
         has_ended = self._running.acquire(True, seconds)
         if has_ended:
             self._running.release()
@@ -79,7 +74,7 @@ class Sender:
 
     def _later(self, work: Callable[[], None]) -> None:
         self._pending.append(work)
-        _unlock(self._news)
+        self._news.wake()
         if self._running.acquire(False):
             try:
                 start_new_thread(self._run, ())
@@ -90,14 +85,14 @@ class Sender:
     def _run(self) -> None:
         try:
             while self._pending or not self._closed:
-                self._news.acquire()
+                self._news.wait()
                 while self._pending:
-                    with self._writing, suppress(ConnectionError):  # the receiver has gone
+                    with self._writing, suppress(ConnectionError):  # The receiver may have gone.
                         self._pending[0]()
                     self._pending.popleft()
-                _unlock(self._drained)
+                self._drained.wake()
         except BaseException:
-            # The worker leaves when its socket does, and `next()` reports that. It must not hang.
+            # Closing the socket ends the worker, so `next()` reports a death and does not hang.
             self._pending.clear()
             self._end.shutdown(socket.SHUT_RDWR)
             raise
@@ -117,30 +112,23 @@ class Sender:
                 raise
             writing.write(self._end, self._failure(packet.batch, error, None), self._prefetched)
 
-    def _pack(self, message: object) -> Packet:
+    def _pack(self, message: Message) -> Packet:
         if type(message) is failures.Failure:
             return self._failure(message.batch, message.error, None)
-        is_numbered = type(message) is tuple and len(message) == 2 and type(message[0]) is int
-        batch = message[0] if is_numbered else frames.NO_BATCH  # type: ignore[index]
+        batch = message[0] if self._layout.is_task(message) else framing.NO_BATCH
         collector = descriptors.Collector(self._check)
         try:
-            # Where a queue looks it up, as programs put dill or cloudpickle there.
-            data = collector.call(queues._ForkingPickler.dumps, message)  # type: ignore[attr-defined]
+            data = collector.call(stdlib.dumps, message)
         except Exception as error:
-            if shield.has_torn(error):  # it is a signal handler's, and not this message's
+            if deferral.has_forced(error):  # A signal handler has raised it, and not this message.
                 raise
-            return self._failure(batch, error, self._error_in(message))
-        return Packet(frames.MESSAGE, batch, data, collector.found)
+            return self._failure(batch, error, self._layout.error_in(message))
+        return Packet(framing.MESSAGE, batch, data, collector.found)
 
     def _failure(self, batch: int, error: Exception, original: failures.Original) -> Packet:
         text = pickle.dumps(failures.describe(error, self._where, original))
-        return Packet(frames.FAILURE, batch, text, None)
+        return Packet(framing.FAILURE, batch, text, None)
 
     def _check(self) -> None:
         if self._closed:
             raise _Stopped
-
-
-def _unlock(lock: LockType) -> None:
-    with suppress(RuntimeError):
-        lock.release()

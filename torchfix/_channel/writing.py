@@ -1,4 +1,4 @@
-"""Write a packet. A write blocks, so one that is under way needs its sender's GIL no more.
+"""Write a packet. A write blocks in the kernel, so it goes on while a sample holds the GIL.
 
 Linux limits the descriptors that one *user* has in flight, over all processes, to the sender's
 limit on open files. Beyond that it refuses everyone's, stock torch's too. So a packet with many
@@ -14,20 +14,19 @@ import sys
 from array import array
 from typing import List, Optional, Sequence, Tuple
 
-from .._base import files
-from . import frames
-from .frames import MOST_BYTES, MOST_DESCRIPTORS, SHORTEST, Bytes, Packet
+from . import files, framing
+from .framing import MOST_BYTES, MOST_DESCRIPTORS, SHORTEST, Bytes, Packet
 
-_SHARE = 16  # so many loaders of one user fit under the limit on descriptors in flight
+_SHARE = 16  # This many loaders of one user fit under the limit on descriptors in flight.
 _SMALL = 1 << 15
 _IS_LINUX = sys.platform == "linux"
-_FLAGS = int(getattr(socket, "MSG_NOSIGNAL", 0))  # the program may not ignore SIGPIPE
-_FLAGS_FOR_NOW = _FLAGS | frames.DO_NOT_WAIT
+_FLAGS = int(getattr(socket, "MSG_NOSIGNAL", 0))  # The program may have SIGPIPE at its default.
+_FLAGS_FOR_NOW = _FLAGS | framing.DO_NOT_WAIT
 
 
 def write_now(end: socket.socket, packet: Packet, prefetched: int) -> Optional[bytes]:
     """Begin to send a small packet, if that needs no wait. Gives the bytes that are left over."""
-    if len(packet.data) > _SMALL or not _IS_LINUX:  # macOS would wait all the same
+    if len(packet.data) > _SMALL or not _IS_LINUX:  # macOS would wait all the same.
         return None
     held, whole = packet.descriptors, b"".join(packet.frame()).ljust(SHORTEST)
     try:
@@ -36,7 +35,7 @@ def write_now(end: socket.socket, packet: Packet, prefetched: int) -> Optional[b
         if len(held.numbers) <= min(MOST_DESCRIPTORS, _allowance(prefetched)):
             return whole[end.sendmsg([whole], _rights(held.numbers), _FLAGS_FOR_NOW) :]
     except OSError:
-        pass  # `write` deals with each cause
+        pass  # `write` deals with each cause.
     return None
 
 
@@ -52,13 +51,13 @@ def write(end: socket.socket, packet: Packet, prefetched: int) -> None:
         _await_reader(end)
     while numbers:
         is_last = len(numbers) <= MOST_DESCRIPTORS
-        frame = packet.frame() if is_last else frames.frame(frames.DESCRIPTORS)
+        frame = packet.frame() if is_last else framing.frame(framing.DESCRIPTORS)
         try:
             _write_frame(end, frame, numbers[:MOST_DESCRIPTORS])
         except OSError as error:
             if error.errno != errno.ETOOMANYREFS:
                 raise
-            if is_awaited:  # others have used up the limit, and may never give it back
+            if is_awaited:  # Others have used up the limit, and may never give it back.
                 break
             _await_reader(end)
             is_awaited = True
@@ -67,20 +66,20 @@ def write(end: socket.socket, packet: Packet, prefetched: int) -> None:
                 return
             numbers = numbers[MOST_DESCRIPTORS:]
     for number in numbers:
-        _write_frame(end, frames.frame(frames.CONTENTS, _contents(number)))
+        _write_frame(end, framing.frame(framing.CONTENTS, _contents(number)))
     _write_frame(end, packet.frame())
 
 
 def _write_frame(end: socket.socket, parts: List[Bytes], numbers: Sequence[int] = ()) -> None:
     parts.append(bytes(max(0, SHORTEST - sum(map(len, parts)))))
-    if not frames.HAS_DESCRIPTORS:
+    if not framing.HAS_DESCRIPTORS:
         return end.sendall(b"".join(parts))
     while parts:
         some = parts if sum(map(len, parts)) <= MOST_BYTES else [parts[0][:MOST_BYTES]]
         sent, numbers = end.sendmsg(some, _rights(numbers), _FLAGS), ()
         while parts and sent >= len(parts[0]):
             sent -= len(parts.pop(0))
-        if sent:  # a signal has cut the call short
+        if sent:  # A signal has cut the call short.
             parts[0] = memoryview(parts[0])[sent:]
 
 
@@ -96,7 +95,7 @@ def _allowance(prefetched: int) -> int:
 def _await_reader(end: socket.socket) -> None:
     # Linux lets a socket hold less than one and a half times its stated size.
     room = end.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
-    _write_frame(end, frames.frame(frames.PADDING, bytes(room * 3 // 2)))
+    _write_frame(end, framing.frame(framing.PADDING, bytes(room * 3 // 2)))
 
 
 def _contents(number: int) -> bytes:

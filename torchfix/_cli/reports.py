@@ -7,10 +7,19 @@ import platform
 import sys
 from contextlib import redirect_stdout
 from importlib.util import find_spec
-from typing import Any, Dict, Optional
+from typing import TYPE_CHECKING, List, Optional
 
 from .. import _patching, _status
 from . import hook
+
+if TYPE_CHECKING:
+    from .._doctor.experiments import Result
+
+
+class _Facts(_status.Status):
+    python: str
+    hooks: List[str]
+    name_clash: Optional[str]
 
 
 def _paint(text: str, good: bool, width: int = 0) -> str:
@@ -20,13 +29,13 @@ def _paint(text: str, good: bool, width: int = 0) -> str:
     return f"\x1b[{32 if good else 31}m{text}\x1b[0m" + " " * (width - len(text))
 
 
-def _collect(clash: Optional[str], *frameworks: str) -> Dict[str, Any]:
+def _collect(clash: Optional[str], *frameworks: str) -> _Facts:
     _patching.enable()
     failures = {}
     for module, name in _patching.FRAMEWORKS.items():
         if name in frameworks:
             try:
-                with redirect_stdout(sys.stderr):  # keeps the JSON clean
+                with redirect_stdout(sys.stderr):  # This keeps the JSON clean.
                     found = find_spec(name) and importlib.import_module(module)
                 failures[name] = None if found else "not installed"
             except Exception as error:
@@ -42,7 +51,7 @@ def _collect(clash: Optional[str], *frameworks: str) -> Dict[str, Any]:
     if clash:
         facts["enabled"] = False
         for framework in facts["frameworks"].values():
-            framework.update(on=False, reason="name clash")
+            framework["on"], framework["reason"] = False, "name clash"
     hooks = [str(path) for path in hook.installed()]
     return {"python": platform.python_version(), **facts, "hooks": hooks, "name_clash": clash}
 
@@ -53,7 +62,7 @@ def status(as_json: bool, clash: Optional[str]) -> int:
         print(json.dumps(facts, indent=2))
         return 0
 
-    def state(item: Dict[str, Any]) -> str:
+    def state(item: _status.Switch) -> str:
         return _paint("on", True) if item["on"] else f"{_paint('off', False)}: {item['reason']}"
 
     rows = [("python", facts["python"])]
@@ -61,7 +70,7 @@ def status(as_json: bool, clash: Optional[str]) -> int:
         if item["version"]:
             rows.append((name, f"{item['version']}, layout {item['layout']}, {state(item)}"))
         else:
-            rows.append((name, item["reason"]))
+            rows.append((name, str(item["reason"])))
     rows += [(f"fix {name}", state(item)) for name, item in facts["fixes"].items()]
     for name, value in facts["settings"].items():
         rows.append((name, f"{value:g}" if isinstance(value, float) else value or "not set"))
@@ -102,12 +111,15 @@ def doctor(as_json: bool, clash: Optional[str]) -> int:
     elif problem:
         print(f"torchfix-dataloader: cannot run the experiments. {problem}", file=sys.stderr)
     else:
-        counts = [sum(result[side]["ok"] for result in results) for side in ("patched", "stock")]
-        print("\nOf {}, torchfix passes {} and stock torch {}.".format(len(results), *counts))
+        ours, stock = (
+            sum(r["patched"]["ok"] for r in results),
+            sum(r["stock"]["ok"] for r in results),
+        )
+        print(f"\nOf {len(results)}, torchfix passes {ours} and stock torch {stock}.")
     return 0 if passed else 1
 
 
-def _print_row(result: Dict[str, Any]) -> None:
+def _print_row(result: "Result") -> None:
     ours, stock = result["patched"], result["stock"]
     cells = [_paint("ok" if s["ok"] else "FAIL", s["ok"], w) for s, w in ((ours, 10), (stock, 6))]
     print(f"{result['title']:44}{''.join(cells)}{stock['detail']}".rstrip(), flush=True)

@@ -4,13 +4,14 @@ import os
 import signal
 import time
 from contextlib import closing
-from typing import Any, Dict, Iterator
+from typing import Callable, Iterator
 
+from .._base.protocols import TypedDict
 from . import parts
 from .harness import Failed, Job, Launcher, require
 from .parts import Samples, index_of, loader, say
 
-PROMPT = 3.0  # seconds. It tells a stall from none, with room for a busy machine.
+PROMPT = 3.0  # This many seconds tell a stall from none, with room for a busy machine.
 
 
 def wait_on_native_code() -> None:
@@ -31,7 +32,7 @@ def catch_and_go_on() -> None:
         say("ready")
         time.sleep(600)
     except KeyboardInterrupt:
-        time.sleep(0.3)  # long enough for a worker that cannot bear the signal to die of it
+        time.sleep(0.3)  # A worker that cannot bear the signal has died of it by then.
     say("complete", seen + [index_of(batch) for batch in batches] == list(range(20)))
 
 
@@ -79,7 +80,7 @@ def leave(job: Job) -> None:
     job.wait_for("busy", 2)
     job.allow()
     job.wait_for("leaving")
-    time.sleep(0.5)  # long enough for a `break` that does not wait to return
+    time.sleep(0.5)  # A `break` that does not wait has returned by then.
     require(not job.said("left"), "the loop was left before its workers had gone")
     job.allow("finish")
     job.wait_for("left", limit=PROMPT)
@@ -131,18 +132,33 @@ EXPERIMENTS = (
 )
 
 
-def run_all() -> Iterator[Dict[str, Any]]:
+class Verdict(TypedDict):
+    ok: bool
+    detail: str
+
+
+class Result(TypedDict):
+    name: str
+    title: str
+    stock: Verdict
+    patched: Verdict
+
+
+def run_all() -> Iterator[Result]:
     with closing(Launcher([__name__])) as launch:
         for title, script, check in EXPERIMENTS:
-            result: Dict[str, Any] = {
+            yield {
                 "name": check.__name__.replace("leave", "break"),
                 "title": title,
+                "stock": _judge(launch(script, TORCHFIX_DISABLE="1"), check),
+                "patched": _judge(launch(script), check),
             }
-            for side, env in (("stock", {"TORCHFIX_DISABLE": "1"}), ("patched", {})):
-                with launch(script, **env) as job:
-                    try:
-                        check(job)
-                        result[side] = {"ok": True, "detail": ""}
-                    except (Failed, ProcessLookupError) as failure:
-                        result[side] = {"ok": False, "detail": str(failure)}
-            yield result
+
+
+def _judge(job: Job, check: Callable[[Job], None]) -> Verdict:
+    with job:
+        try:
+            check(job)
+        except (Failed, ProcessLookupError) as failure:
+            return {"ok": False, "detail": str(failure)}
+    return {"ok": True, "detail": ""}

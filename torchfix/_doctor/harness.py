@@ -10,9 +10,10 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Callable, Dict, List, Optional, Sequence
+from typing import Callable, Dict, List, Optional, Sequence
 
 from .._base import processes
+from .zygote import Order
 
 NOISE = ("Exception ignored", "Exception in thread", "Fatal Python error", "leaked")
 
@@ -45,7 +46,7 @@ class Job:
         for name in ("out", "err"):
             (self.folder / name).touch()
         self.pid = 0
-        self._process: Any = None
+        self._process: Optional["subprocess.Popen[bytes]"] = None
 
     def execute(self, command: Sequence[str], env: Dict[str, str]) -> "Job":
         """Run a command, as a terminal would."""
@@ -91,7 +92,7 @@ class Job:
     @property
     def status(self) -> Optional[int]:
         if self._process is not None:
-            return self._process.poll()  # type: ignore[no-any-return]
+            return self._process.poll()
         return next(map(int, self.said("status")), None)
 
     @property
@@ -154,21 +155,25 @@ class Launcher:
 
     def __init__(self, preload: Sequence[str]) -> None:
         script = f"from torchfix._doctor import zygote; zygote.serve(*{list(preload)!r})"
-        self._zygote: Any = subprocess.Popen(
+        self._zygote = subprocess.Popen(
             [sys.executable, "-c", script],
             env={**os.environ, "TORCHFIX_DISABLE": "1", "PYTHONPATH": _search_path()},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,
         )
-        if b"ready\n" not in (self._zygote.stdout or ()):
+        assert self._zygote.stdin and self._zygote.stdout
+        self._orders, self._answers = self._zygote.stdin, self._zygote.stdout
+        if b"ready\n" not in self._answers:
             self.close()
             raise Failed(f"importing {', '.join(preload)} failed")
 
-    def __call__(self, function: Any, *args: Any, start_method: str = "", **env: str) -> Job:
+    def __call__(
+        self, function: Callable[..., object], *args: object, start_method: str = "", **env: str
+    ) -> Job:
         job = Job()
         disabled = os.environ.get("TORCHFIX_DISABLE", "")
-        order = {
+        order: Order = {
             "module": function.__module__,
             "function": function.__name__,
             "args": args,
@@ -176,14 +181,14 @@ class Launcher:
             "folder": str(job.folder),
             "env": {"TMPDIR": str(job.folder), "TORCHFIX_DISABLE": disabled, **env},
         }
-        self._zygote.stdin.write(json.dumps(order).encode() + b"\n")
-        self._zygote.stdin.flush()
+        self._orders.write(json.dumps(order).encode() + b"\n")
+        self._orders.flush()
         job.pid = int(job.wait_for("main"))
         return job
 
     def close(self) -> None:
-        self._zygote.stdin.close()
-        self._zygote.stdout.close()
+        self._orders.close()
+        self._answers.close()
         self._zygote.wait()
 
 

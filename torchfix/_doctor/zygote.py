@@ -7,23 +7,34 @@ import os
 import signal
 import sys
 from contextlib import suppress
-from typing import Any, Dict
+from typing import Dict, Sequence
+
+from .._base.protocols import TypedDict
+
+
+class Order(TypedDict):
+    module: str
+    function: str
+    args: Sequence[object]
+    start_method: str
+    folder: str
+    env: Dict[str, str]
 
 
 def serve(*preload: str) -> None:
     for name in preload:
         importlib.import_module(name)
     if hasattr(gc, "freeze"):
-        gc.freeze()  # or each job's exit would spend half a second collecting torch
+        gc.freeze()  # Otherwise each job's exit would spend half a second collecting torch.
     print("ready", flush=True)
     for line in iter(sys.stdin.readline, ""):
         with suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
         if os.fork() == 0:
-            order = json.loads(line)
+            order: Order = json.loads(line)
             if os.fork() == 0:
-                return _become(order)  # and on, through the interpreter's ordinary exit
+                return _become(order)  # It goes on through the interpreter's ordinary exit.
             status = os.wait()[1]
             with suppress(OSError), open(os.path.join(order["folder"], "out"), "a") as out:
                 print("\nstatus", os.WEXITSTATUS(status) or -os.WTERMSIG(status), file=out)
@@ -31,7 +42,7 @@ def serve(*preload: str) -> None:
     os._exit(0)
 
 
-def _become(order: Dict[str, Any]) -> None:
+def _become(order: Order) -> None:
     os.setsid()
     os.chdir(order["folder"])
     for number, name in enumerate((os.devnull, "out", "err")):
@@ -40,7 +51,7 @@ def _become(order: Dict[str, Any]) -> None:
     os.write(1, f"main {os.getpid()}\n".encode())
     os.environ.update(order["env"])
     importlib.import_module("tempfile").tempdir = None  # type: ignore[attr-defined]
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background shell ignores it.
     importlib.import_module("torchfix").enable()
     if order["start_method"]:
         importlib.import_module("multiprocessing").set_start_method(order["start_method"], True)

@@ -1,0 +1,257 @@
+"""Signals at every line in turn, and at random instants."""
+
+import itertools
+import os
+import random
+import signal
+import sys
+import time
+from contextlib import suppress
+
+import pytest
+import torch
+from support import (
+    OPTIONS,
+    PROMPT,
+    RELEASE,
+    Iterable,
+    Stream,
+    all_gone,
+    fix,
+    indices,
+    job,
+    persistent,
+    take,
+    until,
+)
+
+import torchfix
+from torchfix._base import deferral, processes
+from torchfix._doctor import parts
+from torchfix._doctor.parts import Samples, index_of, loader, say
+
+FOLDERS = tuple(os.path.dirname(module.__file__) for module in (torchfix, torch.utils.data))
+
+
+def interrupt_at_new_line(action, done):
+    """Run `action`, with a SIGINT at the first line not in `done`. False if none is left."""
+    pid, hit = os.getpid(), []
+
+    def trace(frame, event, argument):
+        place = frame.f_code.co_filename, frame.f_lineno
+        if hit or os.getpid() != pid or not place[0].startswith(FOLDERS):
+            return None
+        if event == "line" and place not in done and "_doctor" not in place[0]:
+            done.add(place)
+            hit.append(place)
+            say("line", *place)
+            os.killpg(0, signal.SIGINT)
+        return trace
+
+    try:
+        sys.settrace(trace)
+        try:
+            action()
+        finally:
+            sys.settrace(None)
+        if hit:
+            time.sleep(PROMPT)  # a finalizer cannot raise, so it hands the interrupt on
+    except KeyboardInterrupt:
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        return True
+    assert not hit, f"the interrupt at {hit} was swallowed"
+    return False
+
+
+def trial(phase, options, done):
+    batches, held, seen = loader(Samples(7), worker_init_fn=None, **options), [], []
+
+    def step():
+        seen.extend(itertools.islice(held[0], 1))  # next(), with no gap after it
+
+    if phase != "iter":
+        held.append(iter(batches))
+        take(held[0], 0 if phase == "next" else 7 if phase == "end" else 1)
+    if phase in ("iter", "reset"):
+        held.clear()
+        interrupted = interrupt_at_new_line(lambda: held.append(iter(batches)), done)
+        assert indices(held[0] if held else batches) == list(range(7))
+    elif phase == "drop":
+        interrupted = interrupt_at_new_line(held.clear, done)
+    else:
+        interrupted = interrupt_at_new_line(lambda: (step(), step()), done)
+        assert indices([*seen, *held[0]]) == (list(range(7)) if phase == "next" else [])
+    return interrupted
+
+
+@pytest.mark.once
+@fix("interrupts")
+@job(600)
+@pytest.mark.parametrize(
+    "phase, options",
+    [
+        ("iter", {"pin_memory": True}),
+        ("next", {}),
+        ("next", {"pin_memory": True}),
+        ("end", {}),
+        ("drop", {"pin_memory": True}),
+        pytest.param("reset", {"persistent_workers": True}, marks=persistent),
+    ],
+)
+def test_sigint_at_each_line_in_turn(phase, options):
+    parts.allow_pinning()
+    list(loader(Samples(1)))
+    done = set()
+    while trial(phase, options, done):
+        all_gone(PROMPT)
+    assert len(done) > 20
+
+
+@job
+@pytest.mark.parametrize("has_sigurg", [False, True])
+def test_a_second_signal_at_each_line_that_holds_back_the_first(has_sigurg):
+    done, sent, handled = set(), [], []
+    for signum in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGURG)[: 2 + has_sigurg]:
+        signal.signal(signum, lambda signum, frame: handled.append(signum))
+
+    def send(signum):
+        sent.append(signum)
+        os.kill(os.getpid(), signum)
+
+    def trace(frame, event, argument):
+        place = frame.f_code.co_filename, frame.f_lineno
+        if event == "line" and place[0] == deferral.__file__ and place not in done:
+            if sent[-1] == signal.SIGUSR1:
+                done.add(place)
+                send(signal.SIGUSR2)
+        return trace
+
+    def sampler():
+        for _ in range(100):
+            if batches is not None:
+                sys.settrace(trace)
+                send(signal.SIGUSR1)
+                sys.settrace(None)
+            yield [0]
+
+    batches = None
+    batches = iter(loader(Samples(), batch_sampler=sampler()))
+    assert indices(batches) == [0] * 100
+    time.sleep(2 * deferral.PATIENCE)  # a timer that was left running would now send a SIGINT
+    assert sorted(handled) == sorted(sent)
+    assert len(done) > 10 and sent[-1] == signal.SIGUSR1
+
+
+@fix("shutdown")
+@job
+@pytest.mark.parametrize("gap", [1, 3, 9, 27])
+def test_two_interrupts_inside_a_finalizer_are_not_swallowed(gap):
+    held, lines, sent = [iter(loader(Samples()))], itertools.count(), []
+
+    def trace(frame, event, argument):
+        if event == "line" and sent and next(lines) == gap:
+            os.kill(os.getpid(), signal.SIGINT)
+        return trace
+
+    def first(frame, event, argument):
+        if event == "call" and frame.f_code.co_name in ("run", "_shutdown_workers"):
+            sent.append(True)
+            os.kill(os.getpid(), signal.SIGINT)  # which also removes this profile function
+
+    with suppress(KeyboardInterrupt):  # they may come out as two, or merge as signals do
+        with pytest.raises(KeyboardInterrupt):
+            sys.settrace(trace)
+            sys.setprofile(first)
+            held.clear()
+            sys.settrace(None)
+            time.sleep(PROMPT)
+        sys.settrace(None)
+        until(lambda: signal.getsignal(signal.SIGURG) == signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    all_gone(PROMPT)
+
+
+def takes_a_while(index):
+    time.sleep(0.01)
+
+
+def storm_job(plan):
+    options = {name: plan[name] for name in ("pin_memory", "persistent_workers") if name in OPTIONS}
+    if plan["stream"] and RELEASE < (1, 12):
+        options.pop("persistent_workers", None)  # their next epoch may begin at any worker
+    work = takes_a_while if plan["slow"] else parts.quick
+    kind = Stream if plan["stream"] and Iterable is not object else Samples
+    parts.allow_pinning()
+    batches, stop = loader(kind(plan["size"], work), **options), []
+    signal.signal(signal.SIGTERM, lambda *_: stop.append(say("handler", os.getpid())))
+    list(loader(Samples(1), num_workers=0))  # torch's own lazy imports can drop a Ctrl-C
+    state = {"now": (None, [])}
+
+    def train(enough):
+        """May be cut anywhere and called again: each change is one store, or one call into C."""
+        while True:
+            iterator, seen = state["now"]
+            if iterator is None:
+                if enough():
+                    return
+                state["now"] = iter(batches), []
+                continue
+            count = len(seen)
+            if count != plan["break_at"]:
+                seen.extend(itertools.islice(iterator, 1))
+            if len(seen) == count:
+                assert list(map(index_of, seen)) == list(range(plan["size"]))[: plan["break_at"]]
+                iterator = None
+                state["now"] = None, []
+
+    try:
+        say("ready")
+        train(lambda: stop)
+    except KeyboardInterrupt:
+        if plan["mode"] != "resume":
+            raise
+        train(iter([False, True]).__next__)
+    except RuntimeError as error:
+        assert plan["mode"] == "kill_worker" and "is killed by signal" in str(error)
+    say("finished")
+
+
+@pytest.mark.parametrize(
+    "mode", ["exit", "double", "resume", "preempt", "kill_worker", "kill_main"]
+)
+def test_storm(launch, request, mode):
+    for number in range(request.config.getoption("--storm-trials")):
+        rng = random.Random(f"{request.config.getoption('--storm-seed')} {mode} {number}")
+        switches = ("pin_memory", "persistent_workers", "slow", "stream")
+        plan = {name: rng.random() < 0.5 for name in switches}
+        plan.update(mode=mode, size=rng.choice([1, 2, 5, 12]), break_at=rng.choice([None, 1, 3]))
+        print(plan)
+        job = launch(storm_job, plan)
+        job.wait_for("ready")
+        time.sleep(0.25 * rng.random())
+        if mode == "exit":
+            job.signal_group(signal.SIGINT)
+            job.finish_interrupted()
+        elif mode == "double":
+            job.signal_group(signal.SIGINT)
+            time.sleep(0.02 * rng.random() ** 2)
+            processes.send(-job.pid, signal.SIGINT)
+            job.until(lambda: not job.processes(), "end of the job", PROMPT)  # noqa: B023
+        elif mode == "kill_main":
+            os.kill(job.pid, signal.SIGKILL)
+            job.until(lambda: not job.processes(), "end of the workers", PROMPT)  # noqa: B023
+        elif mode == "kill_worker":
+            job.until(lambda: strike(job), "error")  # noqa: B023
+            job.finish()
+        else:
+            job.signal_group(signal.SIGINT if mode == "resume" else signal.SIGTERM)
+            job.wait_for("finished")
+            job.finish()
+            assert job.said("handler") == ([] if mode == "resume" else [str(job.pid)])
+
+
+def strike(job):
+    """A worker that was already released does not count, so go on until one has."""
+    for pid in {*job.workers[-1:]} & {*job.processes()}:
+        processes.send(pid, signal.SIGKILL)
+    return job.said("finished") or job.status is not None

@@ -1,0 +1,399 @@
+"""Promises 5, 6, 9 and 11: leaving a loop, orphans, forks and leaks."""
+
+import builtins
+import gc
+import glob
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from contextlib import suppress
+
+import pytest
+import torch
+from support import (
+    CUT_SHORT,
+    LONG_GRACE,
+    PROMPT,
+    Stream,
+    all_gone,
+    allow,
+    blocked_with_cleanup,
+    fix,
+    gated,
+    gone,
+    indices,
+    iterable,
+    job,
+    once_released,
+    persistent,
+    said,
+    share_by_file,
+    take,
+    until,
+    when,
+    workers_of,
+)
+
+from torchfix._doctor import experiments, parts
+from torchfix._doctor.parts import Samples, loader, say
+from torchfix._supervisor import escalation
+
+KEPT = []
+
+
+@fix("shutdown")
+def test_break_waits_for_the_sample_in_hand(launch):
+    experiments.leave(launch(experiments.leave_early))
+
+
+@fix("worker")
+def test_workers_die_with_a_killed_parent(launch):
+    experiments.orphans(launch(experiments.wait_on_native_code))
+
+
+class Batched(Samples):
+    def __getitems__(self, batch):
+        assert type(batch) is list
+        return [self[index] for index in batch]
+
+
+def loads_batches():
+    return hasattr(torch.utils.data, "StackDataset")
+
+
+@fix("shutdown")
+@job(**LONG_GRACE)
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "map",
+        "subset",
+        "nested",
+        pytest.param("stack", marks=pytest.mark.skipif(not loads_batches(), reason="torch 2.1")),
+        pytest.param("stream", marks=iterable),
+        pytest.param("batched", marks=pytest.mark.skipif(not loads_batches(), reason="torch 2.1")),
+        pytest.param("subset of batched", marks=pytest.mark.skipif(not loads_batches(), reason="")),
+    ],
+)
+def test_a_released_worker_finishes_the_sample_in_hand_and_no_more(kind):
+    data, everything = torch.utils.data, range(1000)
+    dataset = {"stream": Stream, "batched": Batched}.get(kind.split()[-1], Samples)(1000, gated())
+    if kind == "nested":
+        dataset = data.Subset(data.Subset(data.ConcatDataset([dataset]), everything), everything)
+    if kind == "stack":
+        dataset = data.StackDataset(data.Subset(dataset, everything), everything)
+    if kind not in ("map", "stream", "batched"):
+        dataset = data.Subset(dataset, everything)
+    batches = iter(loader(dataset, batch_size=5))
+    workers = workers_of(batches)
+    until(lambda: said("busy") == 2)
+    once_released(batches, allow)
+    del batches
+    assert gone(workers)
+    assert said("loaded") == (10 if "batched" in kind else 2)
+    assert said("closed") == (2 if kind == "stream" else 0)
+    assert [worker.exitcode for worker in workers] == [0, 0]
+
+
+def leave_blocked_workers():
+    batches = iter(loader(Samples(work=blocked_with_cleanup), batch_size=3))
+    until(lambda: said("busy") == 2)
+    del batches
+    assert said("cleaned") == 2
+
+
+@fix("shutdown")
+def test_after_the_grace_workers_are_unwound_and_one_message_says_so(launch):
+    job = launch(leave_blocked_workers, TORCHFIX_GRACE_SECONDS="0.2")
+    job.wait_for("busy", 2)
+    job.finish(limit=PROMPT)
+    headline, first, second, advice = job.stderr.splitlines()
+    assert headline == CUT_SHORT and "TORCHFIX_GRACE_SECONDS" in advice
+    assert first.endswith("sample 0 of batch 0.") and second.endswith("sample 3 of batch 1.")
+
+
+def runs_decoder(index):
+    KEPT.append(subprocess.Popen(["sleep", "600"]))
+    parts.blocked_in_native_code(index)
+
+
+@fix("shutdown")
+@job(TORCHFIX_GRACE_SECONDS="0.2", says=CUT_SHORT)
+def test_a_stuck_worker_is_killed_with_its_children():
+    batches = iter(loader(Samples(work=runs_decoder)))
+    until(lambda: said("busy") == 2)
+    del batches
+    all_gone(PROMPT)  # and the harness finds any process that is left
+
+
+@fix("shutdown")
+@job(**LONG_GRACE)
+@pytest.mark.parametrize("how", ["del", "method"])
+@pytest.mark.parametrize("error", ["KeyboardInterrupt", "SystemExit"])
+def test_a_handlers_exception_ends_the_grace_and_is_raised_at_once(how, error):
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    batches = iter(loader(Samples(work=blocked_with_cleanup)))
+    workers = workers_of(batches)
+    until(lambda: said("busy") == 2)
+    signum = signal.SIGINT if error == "KeyboardInterrupt" else signal.SIGTERM
+    once_released(batches, os.kill, os.getpid(), signum)
+    with pytest.raises(getattr(builtins, error)) as caught:
+        if how == "method":
+            batches._shutdown_workers()
+        del batches
+        say("went on")
+    assert caught.value.__context__ is None
+    assert gone(workers) and (said("cleaned"), said("went")) == (2, 0)
+
+
+def endless_exit_hook(worker_id):
+    multiprocessing.util.Finalize(None, parts.blocked, [0], exitpriority=0)
+
+
+@job(**LONG_GRACE)
+def test_a_second_ctrl_c_ends_the_workers_clean_up():
+    escalation.TO_CLEAN_UP = 600
+    batches = iter(loader(Samples(), worker_init_fn=endless_exit_hook))
+    workers, lifecycle = workers_of(batches), batches._torchfix.group.lifecycle
+    when(lambda: said("busy") == 2, os.kill, os.getpid(), signal.SIGINT)
+    when(lambda: lifecycle.is_hurried, os.kill, os.getpid(), signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        del batches
+        time.sleep(PROMPT)
+    assert gone(workers)
+
+
+@fix("shutdown")
+@job(TORCHFIX_GRACE_SECONDS="0.1", says=CUT_SHORT)
+def test_an_endless_exit_hook_is_killed_after_break():
+    batches = iter(loader(Samples(), worker_init_fn=endless_exit_hook))
+    take(batches, 2)
+    del batches
+    with open("err") as err:
+        assert err.read().count("was killed in its clean-up or its exit hooks") == 2
+
+
+def slow_exit_hook(worker_id):
+    multiprocessing.util.Finalize(None, lambda: (time.sleep(1), say("flushed")), exitpriority=0)
+
+
+@job(TORCHFIX_GRACE_SECONDS="0.5", start_method="fork")
+@pytest.mark.parametrize("keep", [False, pytest.param(True, marks=persistent)])
+def test_after_a_whole_epoch_exit_hooks_get_one_grace_for_each_worker_as_on_stock(keep):
+    escalation.TO_CLEAN_UP = 0
+    options = {"num_workers": 8, **({"persistent_workers": True} if keep else {})}
+    assert len(list(loader(Samples(2), worker_init_fn=slow_exit_hook, **options))) == 2
+    assert said("flushed") == 8
+
+
+@job(**LONG_GRACE)
+def test_a_slow_worker_does_not_hold_up_another_loader():
+    parts.warnings.simplefilter("ignore", DeprecationWarning)  # forking beside threads, as stock
+    held = [iter(loader(Samples(work=gated())))]
+    until(lambda: said("busy") == 2)
+    once_released(held[0], lambda: (say("other", indices(loader(Samples(3)))), allow()))
+    held.clear()
+    assert said("other") == 1
+
+
+@job(**LONG_GRACE)
+@pytest.mark.parametrize("how", ["break", "del", "exception", "end", "method", "cycle"])
+@pytest.mark.parametrize("pin", [False, True])
+def test_no_worker_or_thread_is_left_on_the_line_after_a_loop(how, pin):
+    parts.allow_pinning()
+    batches = loader(Samples(8), pin_memory=pin)
+    with suppress(ZeroDivisionError):
+        if how in ("break", "exception"):
+            for _ in batches:
+                assert how == "break" or 1 / 0
+                break
+        else:
+            held = [iter(batches)]
+            take(held[0], 2)
+            if how == "cycle":
+                held[0].itself = held[0]
+            {"end": list, "method": lambda it: it._shutdown_workers()}.get(how, id)(held[0])
+            if how in ("del", "cycle"):
+                held.clear()
+            if how == "cycle":
+                gc.collect()
+    assert (multiprocessing.active_children(), threading.active_count()) == ([], 1)
+
+
+def exit_with_stuck_workers():
+    KEPT.append(iter(loader(Samples(work=parts.blocked))))
+    until(lambda: said("busy") == 2)
+    multiprocessing.util.Finalize(None, say, ["exiting"], exitpriority=1000)
+
+
+@fix("1")
+def test_ctrl_c_ends_the_wait_at_exit(launch):
+    job = launch(exit_with_stuck_workers, **LONG_GRACE)
+    job.wait_for("exiting")
+    time.sleep(0.2)
+    assert job.status is None and len(job.processes()) >= 3
+    job.signal_group(signal.SIGINT)
+    job.finish(limit=PROMPT)
+
+
+def exit_in_loop():
+    batches = iter(loader(Samples(work=gated())))
+    until(lambda: said("busy") == 2)
+    multiprocessing.util.Finalize(None, allow, exitpriority=1000)
+    KEPT.append(batches)
+    sys.exit(3)
+
+
+@fix("shutdown")
+@job
+def test_a_child_process_lets_its_workers_finish_at_exit():
+    child = multiprocessing.Process(target=exit_in_loop)
+    child.start()
+    child.join()
+    assert (child.exitcode, said("loaded") >= 2) == (3, True)
+    assert said("loaded") == said("busy")
+
+
+@job
+def test_exit_with_a_global_iterator_whose_tasks_overflow_a_pipe():
+    KEPT.append(iter(loader(range(10**6), batch_size=50000, num_workers=1)))
+    assert parts.index_of(next(KEPT[0])) == 0
+
+
+@job(TORCHFIX_GRACE_SECONDS="0.1", says=CUT_SHORT)
+def test_exit_while_a_daemon_thread_is_inside_next():
+    threading.Thread(target=list, args=[loader(Samples(work=parts.blocked))], daemon=True).start()
+    until(lambda: said("busy") == 2)
+
+
+@job
+def test_mxnet_13126_in_torch_break_at_once_is_quiet():
+    for _ in range(10):
+        for batch in loader(Samples(), batch_size=32):
+            assert len(batch) == 32
+            break
+
+
+def usage():
+    all_gone()
+    return sorted(os.listdir("/proc/self/fd")), sorted(os.listdir("."))
+
+
+@fix("shutdown")
+@job(says=CUT_SHORT)
+@pytest.mark.parametrize("kind", ["plain", "long_tasks", pytest.param("pinned", marks=persistent)])
+def test_mxnet_13537_in_torch_many_loaders_leak_nothing(kind):
+    def cycle(work=parts.quick):
+        options = {"batch_size": 20000 if kind == "long_tasks" else 2}
+        if kind == "pinned":
+            options.update(pin_memory=True, persistent_workers=True)
+        batches = iter(loader(range(10**5), num_workers=3, **options))
+        next(batches)
+        os.environ["TORCHFIX_GRACE_SECONDS"] = "0"
+        stuck = said("busy") + 1
+        batches = iter(loader(Samples(work=parts.blocked_in_native_code), num_workers=1))
+        until(lambda: said("busy") == stuck)
+
+    parts.allow_pinning()
+    gc.disable()
+    cycle()
+    before = usage()
+    for _ in range(3):
+        cycle()
+    assert usage() == before
+
+
+def share_one_tensor():
+    share_by_file(0)
+    torch.zeros(1).share_memory_()
+
+
+@fix("shutdown")
+def test_break_leaves_no_file_in_shared_memory(launch):
+    probe = launch(share_one_tensor, TORCHFIX_DISABLE="1")
+    probe.until(lambda: probe.status is not None, "exit")
+    if "error executing torch_shm_manager" in probe.stderr:
+        pytest.skip("this wheel's torch_shm_manager cannot start")
+    launch(break_while_sharing_by_file).finish()
+
+
+def break_while_sharing_by_file():
+    torch.multiprocessing.set_sharing_strategy("file_system")
+    batches = iter(loader(Samples(work=gated(), first=5), worker_init_fn=share_by_file))
+    patterns = [f"/dev/shm/torch_{worker.pid}_*" for worker in workers_of(batches)]
+    take(batches, 3)
+    until(lambda: said("busy") == 2)
+    assert any(map(glob.glob, patterns))
+    once_released(batches, allow)
+    del batches
+    all_gone()
+    assert not any(map(glob.glob, patterns))
+
+
+def collects_garbage(index):
+    gc.collect()
+
+
+@fix("shutdown")
+@job(start_method="fork")
+def test_an_iterator_that_a_worker_inherits_is_inert():
+    gc.disable()
+    cycle = [iter(loader(Samples()))]
+    cycle.append(cycle)
+    del cycle
+    parts.warnings.simplefilter("ignore", DeprecationWarning)  # the first loader has threads
+    assert indices(loader(Samples(2, collects_garbage))) == [0, 1]
+
+
+@job
+def test_an_iterator_that_a_plain_fork_inherits_is_inert():
+    parts.warnings.simplefilter("ignore", DeprecationWarning)
+    batches = iter(loader(Samples(20)))
+    seen = take(batches, 2)
+    if os.fork() == 0:
+        with pytest.raises(RuntimeError, match="belongs to process"):
+            next(batches)
+        assert indices(loader(Samples(3))) == [0, 1, 2]
+        sys.exit()  # through every exit hook
+    assert os.wait()[1] == 0
+    assert seen + indices(batches) == list(range(20))
+
+
+def replaces_what_unwinds_it(index):
+    try:
+        parts.blocked(index)
+    except BaseException as error:
+        raise GeneratorExit from error
+
+
+@job(TORCHFIX_GRACE_SECONDS="0", says=CUT_SHORT)
+def test_unwinding_is_quiet_although_the_dataset_replaces_the_exception():
+    batches = iter(loader(Samples(work=replaces_what_unwinds_it)))
+    until(lambda: said("busy") == 2)
+    del batches
+    all_gone(PROMPT)
+
+
+def blocks_in_a_callback(index):
+    try:
+        owner = Samples()
+        reference = weakref.ref(owner, lambda _: parts.blocked(index))  # noqa: F841
+        del owner
+        time.sleep(600)
+    finally:
+        say("cleaned")
+
+
+@pytest.mark.skipif(not hasattr(sys, "unraisablehook"), reason="needs Python 3.8")
+@job(TORCHFIX_GRACE_SECONDS="0", says=CUT_SHORT)
+def test_unwinding_that_lands_in_a_callback_is_tried_again():
+    batches = iter(loader(Samples(work=blocks_in_a_callback), num_workers=1))
+    until(lambda: said("busy"))
+    del batches
+    all_gone(PROMPT)
+    assert said("cleaned") == 1

@@ -1,0 +1,129 @@
+"""Promise 8: a dead worker is one clear error, which explains itself."""
+
+import ctypes
+import mmap
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from support import PROMPT, all_gone, fix, indices, job, persistent, said, take, until, workers_of
+
+from torchfix._base import processes
+from torchfix._doctor import experiments, parts
+from torchfix._doctor.parts import Samples, loader, say
+
+
+@fix("dead_worker")
+def test_a_dead_worker_is_one_error_from_next(launch):
+    experiments.dead_worker(launch(experiments.lose_a_worker))
+
+
+def segfaults(index):
+    ctypes.string_at(0)
+
+
+def is_killed(index):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def exits_quietly(index):
+    os._exit(0)
+
+
+def fills_shared_memory(index):
+    with open("/dev/shm/batch", "w+b") as file:
+        file.truncate(8 << 20)
+        mmap.mmap(file.fileno(), 0)[:] = bytes(8 << 20)
+
+
+def die_at_sample_7(work):
+    try:
+        list(loader(Samples(work=globals()[work], first=7), batch_size=4, num_workers=1))
+    except RuntimeError as error:
+        say("error", str(error).replace("\n", " | "))
+
+
+@fix("stall_report")
+@pytest.mark.parametrize(
+    "work, words",
+    [
+        ("segfaults", ["killed by signal: Segmentation fault", "in segfaults", "string_at(0)"]),
+        ("is_killed", ["killed by signal: Killed", "out-of-memory count"]),
+        ("exits_quietly", ["exited unexpectedly with exit code 0"]),
+    ],
+)
+def test_the_error_names_the_sample_and_the_cause(launch, work, words):
+    job = launch(die_at_sample_7, work)
+    message = job.wait_for("error")
+    for text in (f"(pid(s) {job.workers[0]}) exited unexpectedly", "loading sample 7", *words):
+        assert text in message
+    job.finish()
+
+
+@pytest.mark.once
+@fix("stall_report")
+def test_full_shared_memory_is_named(execute):
+    mount = "mount -t tmpfs -o size=1m none /dev/shm"
+    if not shutil.which("unshare") or subprocess.call(["unshare", "-m", "sh", "-c", mount]):
+        pytest.skip("cannot make a private mount here")
+    code = "import test_dead_workers as t; t.die_at_sample_7('fills_shared_memory')"
+    folders = list(Path(__file__).parents)[:3]
+    job = execute(
+        *("unshare", "-m", "sh", "-c", f'{mount} && exec "$@"', "sh", sys.executable, "-c", code),
+        PYTHONPATH=os.pathsep.join(map(str, folders)),
+    )
+    message = job.wait_for("error")
+    assert "Bus error" in message and "Likely cause: out of shared memory" in message
+    assert "/dev/shm is 100% full" in message
+
+
+def see_count_rise():
+    counts = iter([3, 4])
+    processes.oom_kills = lambda: next(counts)  # the count alone: the SIGKILL is real
+    die_at_sample_7("is_killed")
+
+
+def test_a_rise_of_the_out_of_memory_count_is_named(launch):
+    message = launch(see_count_rise).wait_for("error")
+    assert "Likely cause: out of memory" in message and "rose from 3 to 4" in message
+
+
+def forks_a_lingering_child(index):
+    parts.warnings.simplefilter("ignore", DeprecationWarning)
+    if os.fork() == 0:
+        parts.wait_for()  # and holds the worker's sentinel open
+        os._exit(0)
+    is_killed(index)
+
+
+@fix("dead_worker")
+@job
+@pytest.mark.parametrize("kind", ["sigchld_ignored", "lingering_child"])
+def test_a_hidden_death_is_noticed(kind):
+    if kind == "sigchld_ignored":
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    work = forks_a_lingering_child if kind == "lingering_child" else is_killed
+    with pytest.raises(RuntimeError, match=r"\(pid \d+\).*exited unexpectedly"):
+        list(loader(Samples(work=work), num_workers=1))
+    open("go", "w").close()
+
+
+@persistent
+@fix("dead_worker")
+@job
+def test_a_persistent_loader_starts_anew_after_a_death():
+    batches = loader(Samples(10), persistent_workers=True)
+    first = iter(batches)
+    take(first, 2)
+    os.kill(workers_of(first)[0].pid, signal.SIGKILL)
+    all_gone(PROMPT)
+    time.sleep(0.05)
+    with pytest.raises(RuntimeError, match="is killed by signal"):
+        next(first)
+    assert indices(batches) == list(range(10))
+    until(lambda: said("worker") == 4)

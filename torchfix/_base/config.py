@@ -1,0 +1,26 @@
+"""What is fixed for the life of one iterator."""
+
+from typing import NamedTuple
+
+from .layout import Layout
+
+
+class Fixes(NamedTuple):
+    """Which of `settings.FIXES` are on."""
+
+    interrupts: bool
+    shutdown: bool
+    pin_loop: bool
+    worker: bool
+    dead_worker: bool
+    stall_report: bool
+
+
+class Config(NamedTuple):
+    layout: Layout
+    fixes: Fixes
+    grace: float
+    stall: float  # the seconds until a stall is reported, or 0 for never
+    method: str  # the start method
+    is_method_by_setting: bool  # whether TORCHFIX_START_METHOD has chosen it
+    size: int = 0  # the number of workers

@@ -1,0 +1,347 @@
+"""Defer the program's signal handlers while the main thread is inside a loader.
+
+The invariant: inside `run`, a handler runs only where its exception leaves the loader usable, and
+outside `run`, every handler is the program's own.
+
+The race: Python runs a handler between any two bytecodes. If it raises after torch has taken a
+batch off its queue and before torch has counted it, the batch is lost and the next call hangs.
+
+So `run` puts a relay in the place of each handler, and the relay only notes the signal. The handler
+runs at the next safe point (`wait`) or when `run` ends. There are two exceptions, because the
+program's sampler runs in here too. It may block for ever, so a handler runs after `PATIENCE`
+wherever the thread is. It may also expect the handler's exception, and then gets it at once.
+
+Two simpler designs fail. Blocking the signals only sends them to another thread, and Python still
+runs the handler on this one. Leaving the relays in place breaks frameworks that save and restore
+handlers, and asyncio and trio, which look for Python's default one.
+"""
+
+import _signal  # The `signal` module would add 10 µs of enum lookups to each call.
+import _thread
+import os
+import signal
+import sys
+import threading
+import time
+from functools import partial
+from operator import itemgetter
+from types import FrameType
+from typing import Callable, Dict, List, Optional, Tuple, TypeVar
+
+from . import clock, frames, signals
+from .signals import Handler
+
+T = TypeVar("T")
+PATIENCE = 0.25
+_WATCHED = (signals.GROUP + signals.existing("SIGALRM", "SIGBREAK"))[::-1]  # SIGINT comes last.
+_SIGINT = int(signal.SIGINT)
+_sigaction = signals.libc and signals.libc.sigaction
+# These words of a `struct sigaction` hold its handler, mask and flags, on any platform.
+_essence = itemgetter(0, 1, 17, 33)
+
+
+def on_main_thread() -> bool:
+    return _thread.get_ident() == threading.main_thread().ident
+
+
+class Deferral:
+    """Only the main thread changes this. On other threads, `run` and `wait` are plain calls."""
+
+    def __init__(self) -> None:
+        self._owners: List[object] = []  # one for each `run` under way, outermost first
+        self._relays: List[_Relay] = []  # those that are in place now
+        self._pending: Dict[int, Handler] = {}
+        self._timer: Optional[_Timer] = None
+        self._is_safe = False
+        self._raised_id = 0  # of the last exception that a handler raised outside a safe point
+        self._owed: List[BaseException] = []  # what `raise_soon` has yet to raise
+        # This has each signal with a handler at the latest `run`, and whether that was Python's own
+        # for SIGINT. Keeping the handlers would keep the program's objects and files alive.
+        self._seen: Dict[int, bool] = {}
+        self._former: Dict[int, Tuple[bool, float]] = {}  # earlier entries, and when they went
+
+    def run(self, owner: object, function: Callable[..., T], *args: object) -> T:
+        """Call `function` with handlers deferred. `owner` stands for the state to keep whole."""
+        if _thread.get_ident() != threading.main_thread().ident:
+            return function(*args)
+        depth = len(self._owners)
+        try:
+            self._owners.append(owner)
+            if not depth:
+                self._raised_id = 0
+                self._install_relays()
+            return function(*args)
+        finally:
+            try:
+                self._leave(depth)
+            finally:
+                # A handler that was already back in place may have cut the first attempt short.
+                if len(self._owners) > depth or self._pending:
+                    self._leave(depth)
+
+    def wait(self, owner: object, block: Callable[..., T], *args: object) -> T:
+        """Call `block` where an exception leaves `owner` whole, so that handlers run at once."""
+        owners = self._owners
+        # A loader inside another's sampler waits in the middle of the outer one's bookkeeping.
+        if not owners or owners.count(owner) < len(owners) or not on_main_thread():
+            return block(*args)
+        try:
+            self._is_safe = True
+            if self._pending:
+                self._interrupt(sys._getframe())
+            return block(*args)
+        finally:
+            self._is_safe = False
+
+    def hand_over(self, owner: object, heir: object) -> None:
+        """Name an owner that did not exist yet when `run` began."""
+        if self._owners and self._owners[-1] is owner:
+            self._owners[-1] = heir
+
+    def has_forced(self, error: BaseException) -> bool:
+        """Whether a handler has raised this inside the current `run`, outside a safe point."""
+        return bool(self._owners) and id(error) == self._raised_id
+
+    def forget(self) -> None:
+        """Called in a forked child, which may never return from `run`."""
+        self._pending.clear()
+        self._owed.clear()
+        self._is_safe, self._timer = False, None
+        self._remove_relays()
+        self._owners.clear()
+
+    # What the program does with signals. Any thread may ask.
+
+    def is_handled(self, signum: int) -> bool:
+        """Whether the program handles or ignores this signal."""
+        return self._recent_handler(signum) is not None or not signals.has_default_action(signum)
+
+    def has_handler(self, signum: int) -> bool:
+        """For a signal that `is_handled`: whether the program does more than ignore it."""
+        return self._recent_handler(signum) is not None or not signals.is_ignored(signum)
+
+    def ctrl_c_raises(self) -> bool:
+        """Whether a SIGINT that came just now meant `KeyboardInterrupt`."""
+        handler = _signal.getsignal(_SIGINT)
+        if not callable(handler):
+            return bool(self._recent_handler(_SIGINT))
+        if isinstance(handler, _Relay):
+            handler = handler.handler
+        return handler is signal.default_int_handler
+
+    def runs_handler(self, frame: FrameType) -> bool:
+        """Whether this frame is the one from which we call the program's handlers."""
+        return frame.f_code is Deferral._deliver.__code__
+
+    def _recent_handler(self, signum: int) -> Optional[bool]:
+        """A handler counts for a second after it has gone, as a worker's report takes a moment.
+
+        Programs restore the default for a second signal. Lightning and ipykernel ignore SIGINT.
+        """
+        entry, until = self._former.get(signum, (None, 0.0))
+        return self._seen.get(signum, entry if clock.now() - until < 1 else None)
+
+    # Exceptions from finalizers, which Python would print and drop.
+
+    def raise_soon(self, error: BaseException) -> None:
+        """Raise what a finalizer has caught from a handler, once no finalizer is running.
+
+        The object's last finalizer says when that is, with a `reminder`, or else a thread does.
+        """
+
+        def deliver(signum: int, frame: Optional[FrameType]) -> None:
+            if frames.in_finalizer(frame):
+                return _start_thread(send, _thread.get_ident(), signum, 0.001)
+            _signal.signal(signum, _signal.SIG_DFL)
+            self._owed.clear()
+            raise error
+
+        sleep = time.sleep  # Python 3.6 can start the thread after it has cleared this module.
+
+        def send(main: int, signum: int, delay: float) -> None:
+            sleep(delay)
+            signals.send_to_thread(main, signum)
+
+        # The frames would keep the dying object, and the context is the finalizer's GeneratorExit.
+        error.__traceback__ = error.__context__ = None
+        if self._owed:
+            return  # Two interrupts in quick succession merge, as signals do.
+        if signals.NUDGE and signals.has_default_action(signals.NUDGE):
+            _signal.signal(signals.NUDGE, _Relay(signals.NUDGE, deliver))
+            self._owed.append(error)
+            _start_thread(send, _thread.get_ident(), signals.NUDGE, PATIENCE)
+        elif isinstance(error, KeyboardInterrupt):
+            _start_thread(send, _thread.get_ident(), _SIGINT, 0.001)
+        else:
+            raise error
+
+    def reminder(self) -> object:
+        """An object for a finalizer to return. Freeing it signals this thread and runs no bytecode,
+        so what `raise_soon` owes is raised at the program's next line."""
+        if not (self._owed and signals.libc and on_main_thread()):
+            return None
+        send = partial(signals.libc["raise"], signals.NUDGE)
+        return type("Reminder", (), {"__del__": staticmethod(send)})()
+
+    # Relays.
+
+    def _on_signal(
+        self, handler: Optional[Handler], signum: int, frame: Optional[FrameType]
+    ) -> None:
+        if not self._owners:  # pdb saves a relay, and puts it back after `run` has ended.
+            if handler is not None:
+                handler(signum, frame)
+            return
+        if not (self._timer and self._timer.has_sent(signum)) and handler is not None:
+            self._pending[signum] = handler
+        is_overdue = self._timer is not None and self._timer.due <= clock.now()
+        if self._is_safe or is_overdue or frames.may_catch(frame, signum, Deferral.run.__code__):
+            self._interrupt(frame)
+        elif self._timer is None:
+            self._timer = self._start_timer()
+
+    def _start_timer(self) -> "_Timer":
+        timer = _Timer(_SIGINT)
+        if signals.NUDGE and signals.has_default_action(signals.NUDGE):
+            # asyncio would count a second SIGINT, which it sees on its wake-up descriptor.
+            timer = _Timer(int(signals.NUDGE))
+            self._relays.append(_Relay(timer.signum, None))
+            _signal.signal(timer.signum, self._relays[-1])
+        if any(relay.signum == timer.signum for relay in self._relays):
+            # A second signal can make a timer while the first one's is being made. Only one of them
+            # is kept, and the other must not fire, as its SIGINT would be taken for a Ctrl-C.
+            _start_thread(timer.run, _thread.get_ident(), lambda: self._timer is timer)
+        return timer
+
+    def _install_relays(self) -> None:
+        seen = {}
+        for signum in _WATCHED:
+            handler = _signal.getsignal(signum)
+            if callable(handler):
+                relay = _Relay(signum, handler.handler if type(handler) is _Relay else handler)
+                seen[signum] = relay.handler is signal.default_int_handler
+                if _sigaction:
+                    _sigaction(signum, None, relay.action)
+                    relay.is_special = _essence(relay.action) != _Relay.plain_action
+                self._relays.append(relay)
+                relay.install(relay)
+        if seen != self._seen:
+            self._former.update({s: (entry, clock.now()) for s, entry in self._seen.items()})
+            self._seen = seen
+
+    def _remove_relays(self) -> None:
+        while self._relays:
+            relay = self._relays[-1]
+            current = _signal.getsignal(relay.signum)
+            original = _signal.SIG_DFL if relay.handler is None else relay.handler
+            if current is relay or current is original:
+                relay.install(original)
+            self._relays.remove(relay)
+
+    def _remove_relays_and_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._remove_relays()
+        # A signal may have come meanwhile to a relay that was still in place, and made a new timer.
+        while self._timer is not None:
+            timer, self._timer = self._timer, None
+            timer.cancel()
+            self._remove_relays()
+
+    def _leave(self, depth: int) -> None:
+        if depth:
+            del self._owners[depth:]
+            return
+        self._remove_relays_and_timer()
+        self._owners.clear()
+        if self._pending:
+            self._deliver(sys._getframe())
+
+    def _interrupt(self, frame: Optional[FrameType]) -> None:
+        """Run the handlers from inside `run`, and show them the program's own signal set-up."""
+        is_safe, self._is_safe, owners = self._is_safe, False, self._owners[:]
+        try:
+            try:
+                self._remove_relays_and_timer()
+                self._owners.clear()
+                self._deliver(frame)
+            finally:
+                self._owners[:] = owners
+                self._remove_relays()
+                self._install_relays()
+        except BaseException as error:
+            self._raised_id = 0 if is_safe else id(error)
+            raise
+        self._is_safe = is_safe
+        if is_safe and self._pending:
+            self._interrupt(frame)
+
+    def _deliver(self, frame: Optional[FrameType]) -> None:
+        if self._pending:
+            signum = next(iter(self._pending))
+            handler = self._pending.pop(signum)
+            try:
+                handler(signum, frame)
+            finally:
+                self._deliver(frame)
+
+
+class _Relay:
+    """Stands in for one handler, or for the default action if that is None."""
+
+    plain_action: object = None  # the `_essence` of an action as `signal.signal` leaves it
+
+    def __init__(self, signum: int, handler: Optional[Handler]) -> None:
+        self.signum, self.handler = signum, handler
+        self.action, self.is_special = signals.new_action(), False
+
+    def __call__(self, signum: int, frame: Optional[FrameType]) -> None:
+        deferral._on_signal(self.handler, signum, frame)
+
+    def install(self, handler: object) -> None:
+        _signal.signal(self.signum, handler)
+        if self.is_special and _sigaction:
+            # That has overwritten a native handler in front of Python's (polars,
+            # `faulthandler.register`), or the flags that asyncio sets. Put them back.
+            replaced = signals.new_action()
+            _sigaction(self.signum, self.action, replaced)
+            _Relay.plain_action = _Relay.plain_action or _essence(replaced)
+
+
+class _Timer:
+    """Signals the main thread after `PATIENCE`, so that a relay gets to run the handlers."""
+
+    def __init__(self, signum: int) -> None:
+        self.signum, self.due = signum, clock.now() + PATIENCE
+        self._has_sent = self._is_cancelled = False
+        self._over, self._firing = _thread.allocate_lock(), _thread.allocate_lock()
+        self._over.acquire()
+
+    def run(self, main: int, is_wanted: Callable[[], bool]) -> None:
+        if not self._over.acquire(True, PATIENCE):
+            with self._firing:
+                if is_wanted() and not self._is_cancelled:
+                    self._has_sent = True
+                    signals.send_to_thread(main, self.signum)
+
+    def has_sent(self, signum: int) -> bool:
+        has_sent, self._has_sent = self._has_sent and signum == self.signum, False
+        return has_sent
+
+    def cancel(self) -> None:
+        if not self._is_cancelled:
+            self._is_cancelled, self.due = True, float("inf")
+            with self._firing:  # A signal that is on its way must still find its relay.
+                self._over.release()
+
+
+def _start_thread(function: Callable[..., None], *args: object) -> None:
+    try:
+        _thread.start_new_thread(function, args)  # `threading` takes locks that we may interrupt.
+    except RuntimeError:  # The interpreter is shutting down.
+        pass
+
+
+deferral = Deferral()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: deferral.forget() if deferral._owners else None)

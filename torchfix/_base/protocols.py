@@ -1,0 +1,38 @@
+"""What we need of objects that a framework or a program hands us.
+
+`Any` in this package always stands for something of theirs, such as a message or an argument.
+"""
+
+from typing import TYPE_CHECKING, Any, Optional
+
+if TYPE_CHECKING:
+    from multiprocessing.process import BaseProcess
+    from multiprocessing.queues import Queue, SimpleQueue
+    from multiprocessing.synchronize import Event
+    from typing import Protocol, TypedDict
+else:  # Python 3.6 and 3.7 lack both, and only the type checker needs them.
+    Protocol, TypedDict = object, dict
+
+__all__ = ["Getter", "HasFileno", "Message", "ProcessContext", "Protocol", "TypedDict"]
+
+Message = Any  # whatever a framework puts on its queues
+
+
+class HasFileno(Protocol):
+    def fileno(self) -> int: ...
+
+
+class Getter(Protocol):
+    """The reading side of a queue."""
+
+    def get(self, block: bool = ..., timeout: Optional[float] = ...) -> Message: ...
+
+
+class ProcessContext(Protocol):
+    """A multiprocessing context, or a module that acts as one."""
+
+    def get_start_method(self) -> str: ...
+    def Process(self, *args: Any, **kwargs: Any) -> "BaseProcess": ...
+    def Queue(self, *args: Any, **kwargs: Any) -> "Queue[Message]": ...
+    def SimpleQueue(self) -> "SimpleQueue[Message]": ...
+    def Event(self) -> "Event": ...

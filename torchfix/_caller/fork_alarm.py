@@ -1,0 +1,85 @@
+"""Report a hang inside `fork`, during which no Python code can run, on any thread.
+
+A kernel timer sends a private signal, and faulthandler prints the stack from its C handler.
+`faulthandler.dump_traceback_later` would do the same, but there is only one of those, and it
+belongs to the program or to pytest. faulthandler prints nothing but frames, so our message is the
+file name of a frame.
+"""
+
+import ctypes
+import faulthandler
+import sys
+from functools import lru_cache
+from types import CodeType
+from typing import Callable, Optional
+
+from .._base import processes, signals
+from .._group.group import WorkerGroup
+from .._reports import events
+
+_CLOCK_MONOTONIC, _SIGEV_THREAD_ID = 1, 4
+_Times = ctypes.c_long * 4
+
+
+class _Event(ctypes.Structure):
+    _fields_ = (
+        ("value", ctypes.c_void_p),
+        ("signum", ctypes.c_int),
+        ("notify", ctypes.c_int),
+        ("thread", ctypes.c_int),
+        ("padding", ctypes.c_int * 12),
+    )
+
+
+@lru_cache(maxsize=None)
+def _timers() -> Optional[ctypes.CDLL]:
+    """The library with POSIX timers, once our signal is safe to send. It stays registered."""
+    if sys.platform != "linux" or not signals.DUMP or not signals.has_default_action(signals.DUMP):
+        return None
+    try:
+        library = (
+            signals.libc if hasattr(signals.libc, "timer_create") else ctypes.PyDLL("librt.so.1")
+        )
+        faulthandler.register(signals.DUMP, 2, all_threads=False)
+    except (OSError, RuntimeError, ValueError):
+        return None
+    return library
+
+
+class Alarm:
+    """One serves all of a loader's forks, as a page that is touched between two is copied again."""
+
+    def __init__(self, group: WorkerGroup) -> None:
+        self._seconds = seconds = min(group.config.stall, 1e9)
+        self._library = _timers() if seconds else None
+        thread = processes.thread_id()
+        self._timer, self._prefix = ctypes.c_void_p(), events.prefix(group)
+        self._on, self._off = _Times(0, 0, int(seconds), int(seconds % 1 * 1e9)), _Times()
+        event = _Event(None, signals.DUMP or 0, _SIGEV_THREAD_ID, thread)
+        arguments = _CLOCK_MONOTONIC, ctypes.byref(event), ctypes.byref(self._timer)
+        if not self._library or not thread or self._library.timer_create(*arguments):
+            self._library = None
+
+    def call(self, worker: int, start: Callable[[], None]) -> None:
+        if self._library is None:
+            return start()
+        try:
+            self._library.timer_settime(self._timer, 0, self._on, None)
+            exec(_announcing(self._prefix, worker, self._seconds), {"start": start})
+        finally:
+            self._library.timer_settime(self._timer, 0, self._off, None)
+
+    def close(self) -> None:
+        library, self._library = self._library, None
+        if library is not None:
+            library.timer_delete(self._timer)
+
+
+@lru_cache(maxsize=256)
+def _announcing(prefix: str, worker: int, seconds: float) -> CodeType:
+    message = (
+        f"<{prefix}starting DataLoader worker {worker}. If this stack came unasked, "
+        f"fork has hung for {seconds:g} s, likely on a lock in a library's fork hook. "
+        "Set TORCHFIX_START_METHOD=spawn to start workers without fork>"
+    )
+    return compile("start()", message, "exec")

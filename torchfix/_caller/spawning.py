@@ -1,0 +1,172 @@
+"""Our hooks inside multiprocessing's start of a process. They act only during a `Launch`."""
+
+import os
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import Any, Callable, Dict, Optional, Sequence, Tuple
+
+from .._base import clock, processes, signals, stdlib
+from .._base.patch import wrapper
+from .._channel import status
+from .._group.handle import WorkerHandle
+from .._worker import main
+from . import registry
+
+_TO_EXIT = 5.0
+_servers: Dict[int, stdlib.ForkServer] = {}  # by the pid that owns it
+
+
+class OnUnpickle:
+    """Unpickling this calls the function, and gives its result."""
+
+    def __init__(self, function: Callable[..., object], argument: object) -> None:
+        self._call = function, (argument,)
+
+    def __reduce__(self) -> Tuple[Callable[..., object], Tuple[object]]:
+        return self._call
+
+
+class Launch:
+    """A `with` block in which this thread's calls into multiprocessing are made for us.
+
+    One without a worker is for making a queue or an event, which may start the resource tracker.
+    """
+
+    def __init__(self, worker: Optional[WorkerHandle] = None, blocks_signals: bool = True) -> None:
+        self.worker, self.blocks_signals = worker, blocks_signals
+        self.pid = 0  # Under spawn, this is known before `start()` returns.
+        self.uses_server = False
+        self.status_pipe: Optional[int] = None  # on which a fork server tells the pid and exit code
+        self._outer = _local.launch
+
+    def __enter__(self) -> "Launch":
+        _local.launch = self
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _local.launch = self._outer
+        if self.status_pipe is not None:
+            os.close(self.status_pipe)
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.pid) or self.uses_server
+
+    def await_death(self) -> Tuple[int, Optional[int]]:
+        """The starting worker has hung up. Let it print its error, and give its pid and code."""
+        if self.uses_server:
+            pid, code = self._read_status(_TO_EXIT), self._read_status(_TO_EXIT)
+            self.uses_server = False
+            if pid:
+                self.pid = pid if code is None else 0
+                return pid, code
+            self.pid = _forget_server()  # Python 3.14's server dies of a script with no guard.
+        pid, deadline = self.pid, clock.now() + _TO_EXIT
+        with suppress(ChildProcessError):  # The program may ignore SIGCHLD.
+            while pid and clock.now() < deadline:
+                has_exited, word = os.waitpid(pid, os.WNOHANG)
+                if has_exited:
+                    self.pid = 0
+                    return pid, -os.WTERMSIG(word) if os.WIFSIGNALED(word) else os.WEXITSTATUS(word)
+                time.sleep(0.005)
+        return pid, None
+
+    def abort(self) -> None:
+        """End a process whose `start()` was cut short, before it fails on its half of a pickle."""
+        if self.uses_server:
+            pid, server = self._read_status(0.1), _servers.get(os.getpid())
+            users = (group for group in registry.groups() if group.config.method == "forkserver")
+            if pid:
+                self.pid = pid
+            elif server and server.pid and not any(group.live_workers() for group in users):
+                self.pid = _forget_server()  # The server itself is still importing.
+        if self.pid:
+            processes.kill_trees([self.pid])
+            with suppress(OSError):
+                os.waitpid(self.pid, 0)
+
+    def _read_status(self, seconds: float) -> Optional[int]:
+        pipe = self.status_pipe
+        word = os.read(pipe, 8) if pipe is not None and processes.readable([pipe], seconds) else b""
+        return int.from_bytes(word, sys.byteorder, signed=True) if word else None
+
+
+class _Local(threading.local):
+    launch: Optional[Launch] = None
+
+
+_local = _Local()
+
+
+def _forget_server() -> int:
+    server = _servers.pop(os.getpid())
+    server.close()
+    return server.pid
+
+
+def _after_fork() -> None:
+    launch, _local.launch = _local.launch, None
+    if launch is not None and launch.worker is not None:
+        # This is the new worker. `iter()` waits until a signal to the job can no longer kill it.
+        signals.mask(signals.GROUP if launch.blocks_signals else (), block=True)
+        launch.worker.status.state = status.GUARDED
+
+
+stdlib.after_fork(_after_fork)
+
+
+@wrapper
+def spawn(wrapped: Any, instance: object, args: Sequence[Any], kwargs: Dict[str, Any]) -> object:
+    """Wraps what starts a new interpreter: a worker, a fork server or a resource tracker.
+
+    Those inherit the blocked signals. We cannot block around all of `start()`, which may wait for
+    seconds on the new interpreter and must hear a Ctrl-C meanwhile.
+    """
+    launch = _local.launch
+    if launch is None:
+        return wrapped(*args, **kwargs)
+    with signals.blocked(signals.GROUP if launch.blocks_signals else ()):
+        pid = wrapped(*args, **kwargs)
+    pipes = stdlib.pickle_pipes(args[1])
+    if launch.worker is not None and pipes is not None:
+        launch.pid = pid
+        if launch.blocks_signals:
+            processes.kill_on_hangup(launch.worker.far_lifeline, pid)
+        # Python keeps its own read end open while it writes the pickle, so the write would never
+        # end if the worker died. Python closes that number later, so it has to stay taken.
+        for pipe in pipes:
+            nothing = os.open(os.devnull, os.O_RDONLY)
+            os.dup2(nothing, pipe, inheritable=False)
+            os.close(nothing)
+    return pid
+
+
+@wrapper
+def prepare(wrapped: Any, instance: object, args: Sequence[Any], kwargs: Dict[str, Any]) -> object:
+    """Wraps what makes the data that a new worker unpickles before anything else."""
+    data, launch = wrapped(*args, **kwargs), _local.launch
+    if launch is not None and launch.worker is not None and launch.blocks_signals:
+        data["torchfix"] = [
+            OnUnpickle(*stdlib.restore_path(data)),  # Without the path, it might not find us.
+            OnUnpickle(main.before_import, signals.unblocked(signals.GROUP)),
+        ]
+    return data
+
+
+@wrapper
+def connect(wrapped: Any, instance: object, args: Sequence[Any], kwargs: Dict[str, Any]) -> object:
+    """Wraps the request to the fork server, to give workers a server of their own.
+
+    The shared one dies of a SIGTERM to the job, and its workers with it. We cannot block signals in
+    that one, because the program's other processes would inherit the mask.
+    """
+    launch = _local.launch
+    if launch is None or not launch.blocks_signals:
+        return wrapped(*args, **kwargs)
+    server = _servers.setdefault(os.getpid(), stdlib.ForkServer())
+    launch.uses_server = True
+    status_pipe, pickle_pipe = server.connect(*args, **kwargs)
+    launch.status_pipe = os.dup(status_pipe)
+    return status_pipe, pickle_pipe

@@ -1,0 +1,26 @@
+"""What the caller keeps on each iterator that has workers of ours. Only the caller writes it."""
+
+import weakref
+from typing import Callable, Optional
+
+from .._supervisor.supervisor import Supervisor
+
+ATTRIBUTE = "_torchfix"
+NOTHING = object()
+
+
+class IteratorState:
+    def __init__(self, iterator: object, gate: type, supervisor: Supervisor) -> None:
+        self.iterator, self.gate = weakref.ref(iterator), gate  # `gate` is the framework's class.
+        self.supervisor, self.group = supervisor, supervisor.group
+        self.kept = NOTHING  # what `next()` has made and not yet handed out
+        # While a reset is cut short, this is a weak reference to the loader.
+        self.redo_reset: Optional[Callable[[], object]] = None
+        running.add(self)
+
+
+running: "weakref.WeakSet[IteratorState]" = weakref.WeakSet()
+
+
+def state_of(iterator: object) -> Optional[IteratorState]:
+    return vars(iterator).get(ATTRIBUTE)

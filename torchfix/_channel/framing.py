@@ -1,0 +1,58 @@
+"""How a message and its descriptors are laid out on a stream socket.
+
+A message is some frames, of which the last is a MESSAGE or a FAILURE. That one's body is a pickle,
+and then the count of references to each descriptor. Most messages are that one frame.
+"""
+
+import socket
+import struct
+from array import array
+from typing import List, Optional, Tuple, Union
+
+from .._base import clock
+from .descriptors import Descriptors
+
+MESSAGE, FAILURE, PADDING, DESCRIPTORS, CONTENTS = range(5)
+NO_BATCH = -1  # as the batch number of any other message
+Bytes = Union[bytes, bytearray, memoryview]
+
+# A header has the time of sending, the frame's kind, the batch's number, the message's name, its
+# count of descriptors, and the length of its body.
+HEADER = struct.Struct("=dBqqIQ")
+# A shorter frame is padded to this length. One read then takes in all of a small frame, but never a
+# byte of the next one, whose descriptors would come with that byte.
+SHORTEST = 1024
+MOST_DESCRIPTORS = 253  # Linux takes no more in one call.
+MOST_BYTES = 1 << 30  # macOS refuses a call of 2 GB.
+HAS_DESCRIPTORS = hasattr(socket.socket, "sendmsg")  # Windows shares memory by name.
+DO_NOT_WAIT = int(getattr(socket, "MSG_DONTWAIT", 0))
+_BUFFER = 1 << 17
+
+
+class Packet:
+    """A pickled message."""
+
+    lost: Optional[Exception] = None  # why its descriptors could not be received
+
+    def __init__(self, kind: int, batch: int, data: Bytes, held: Optional[Descriptors]) -> None:
+        self.kind, self.batch, self.data, self.descriptors = kind, batch, data, held
+
+    def frame(self) -> List[Bytes]:
+        held, data = self.descriptors, self.data
+        if held is None:
+            return [HEADER.pack(clock.now(), self.kind, self.batch, 0, 0, len(data)), data]
+        uses = array("I", held.uses).tobytes()
+        facts = self.kind, self.batch, held.message, len(held.uses), len(data) + len(uses)
+        return [HEADER.pack(clock.now(), *facts), data, uses]
+
+
+def frame(kind: int, body: Bytes = b"") -> List[Bytes]:
+    return [HEADER.pack(clock.now(), kind, NO_BATCH, 0, 0, len(body)), body]
+
+
+def socket_pair() -> Tuple[socket.socket, socket.socket]:
+    ends = socket.socketpair()
+    for end in ends:
+        end.setblocking(True)  # The program may have set a default time-out for sockets.
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER)
+    return ends

@@ -1,0 +1,33 @@
+"""All that the main process gives a new worker. It pickles, for spawn and forkserver."""
+
+from multiprocessing.connection import Connection
+from socket import socket
+from typing import List, NamedTuple, Optional, Sequence
+
+from .._base.config import Config
+from .status import Slot
+
+
+class Positions(NamedTuple):
+    """Where these are among the arguments of the framework's worker loop."""
+
+    tasks: int
+    results: int
+    done: Optional[int] = None
+
+
+class Link(NamedTuple):
+    config: Config
+    slot: Slot
+    stopping: Connection  # turns readable when the workers are asked to stop
+    lifeline: Connection  # closes when the main process dies
+    control: socket  # see `control`
+    channel: socket  # tasks come down it, and batches go up
+    prefetched: int  # the most batches that the whole loader has on their way
+    unblock: Sequence[int]  # the signals that we, and not the program, blocked to start the worker
+    senders: Optional[List[str]]  # see `own_signals.find` in the worker
+    positions: Positions
+
+    @property
+    def is_forked(self) -> bool:
+        return self.config.method == "fork"

@@ -1,1 +1,0 @@
-"""Policy, written once for every framework and release. docs/architecture.md is the map."""

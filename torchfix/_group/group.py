@@ -1,0 +1,146 @@
+"""One iterator's workers, and all that the threads of the main process share about them.
+
+A group never holds its iterator, so that dropping the iterator can stop the group.
+"""
+
+import os
+import threading
+from multiprocessing import Pipe
+from typing import List, Optional, Tuple
+
+from .._base import clock, processes
+from .._base.config import Config
+from .._base.wakeup import LockWakeup, PipeWakeup
+from .._channel.status import Slot, StatusFile
+from .handle import WorkerHandle
+from .lifecycle import Lifecycle
+from .traffic import Traffic
+
+
+class Call:
+    """One call from the program into the iterator. Only the caller writes it."""
+
+    def __init__(self) -> None:
+        self.thread, self.began_at = threading.get_ident(), clock.now()
+        self.waited = self.waited_since_sigterm = 0.0
+        self.is_waiting = False  # Otherwise it is in the sampler, or in unpickling a batch.
+        self.starting: Optional[int] = None  # the worker whose `start()` is under way
+
+
+class PinState:
+    """What the pin-memory thread is doing. Only the `pin` module writes it."""
+
+    def __init__(self) -> None:
+        self.thread: Optional[threading.Thread] = None
+        self.is_set_up = threading.Event()
+        self.has_batch = False
+        self.news = LockWakeup()  # for a caller that waits for a pinned batch
+
+    def is_busy(self) -> bool:
+        return self.thread is not None and (self.has_batch or not self.is_set_up.is_set())
+
+
+class Endpoint:
+    """One of our stand-ins for a queue or an event, as the supervisor sees it."""
+
+    def drain(self) -> None:
+        """Called again and again while the workers stop."""
+
+    def close(self) -> None:
+        """Called once, when they have gone."""
+
+
+class WorkerGroup:
+    def __init__(self, config: Config) -> None:
+        self.config, self.pid = config, os.getpid()
+        self.lifecycle = Lifecycle()
+        self.traffic = Traffic(config.layout, config.size)
+        self.pin = PinState()
+        self.call: Optional[Call] = None
+        self.workers: List[WorkerHandle] = []
+        self.endpoints: List[Endpoint] = []
+        self.queues: List[object] = []  # the multiprocessing queues behind those
+        self.oom_kills = processes.oom_kills() if config.fixes.stall_report else None
+        self._pids_key: Optional[int] = None
+        self._placeholders = processes.occupy_standard_descriptors()
+        self._status_file: Optional[StatusFile] = StatusFile(config.size)
+        ends = Pipe()
+        self.stopping = PipeWakeup(*ends)  # Nobody reads this one, so it stays readable for good.
+        self.supervisor_wakeup = PipeWakeup(*reversed(ends))
+
+    @property
+    def is_inherited(self) -> bool:
+        return self.pid != os.getpid()
+
+    def live_workers(self) -> List[WorkerHandle]:
+        return [worker for worker in self.workers if worker.is_live]
+
+    def batches_in_transit(self, worker: WorkerHandle) -> int:
+        return worker.status.put - self.traffic.received[worker.number]
+
+    def add_worker(self) -> Tuple[WorkerHandle, Slot]:
+        """A handle, and the worker's own way to its status."""
+        assert self._status_file is not None
+        ours, theirs = self._status_file.slots(len(self.workers))
+        status = ours.status(self._status_file.memory)
+        self.workers.append(WorkerHandle(ours, status, self.supervisor_wakeup))
+        return self.workers[-1], theirs
+
+    def leave_shutdown_to_framework(self) -> None:
+        """Replace the configuration, before the first worker. Only torch's own shutdown can stop
+        torch's own pin loop, and whether one will run is not known any earlier."""
+        fixes = self.config.fixes._replace(shutdown=False, dead_worker=False)
+        self.config = self.config._replace(fixes=fixes)
+
+    def note_pids_registered(self, key: int) -> None:
+        """torch's SIGCHLD handler watches the workers under this key."""
+        self._pids_key = key
+
+    def unregister_pids(self) -> None:
+        if self._pids_key is not None:
+            self.config.layout.unregister_pids(self._pids_key)
+            self._pids_key = None
+
+    def request_stop(self, error: Optional[str] = None, hurry: bool = False) -> None:
+        """Tell everyone to stop. Anything may call this, and may repeat it if it was cut short."""
+        if self.is_inherited:
+            return
+        if error:
+            self.lifecycle.fail(error)
+        if hurry:
+            self.lifecycle.hurry()
+        if not self.lifecycle.is_stop_requested:
+            self.lifecycle.stop(self._choose_grace())
+        self.unregister_pids()
+        for worker in self.workers:
+            worker.status.stop = 1
+        self.stopping.wake()
+        self.pin.news.wake()
+        self.supervisor_wakeup.wake()
+
+    def _choose_grace(self) -> float:
+        """Workers that have delivered everything get as long for their exit hooks as on stock."""
+        usual = self.config.grace
+        if self.lifecycle.error or not self.traffic.is_complete():
+            return usual
+        longer = self.config.layout.grace_after_epoch(usual, self.config.size)
+        # A wait with no limit is allowed only inside `next()`, where the stall report explains it.
+        return longer if self.call or longer < float("inf") else usual
+
+    def disown(self) -> None:
+        """Called in a forked child, which must neither take batches nor keep the workers alive."""
+        self.lifecycle.stop(0)
+        self._status_file = None
+        for worker in self.workers:
+            worker.close_our_ends()  # A worker lives for as long as anyone holds its lifeline.
+
+    def close(self) -> None:
+        """Drop every descriptor. A thread that still uses one keeps it open until it is done."""
+        for worker in self.workers:
+            worker.close()
+        self.endpoints, self.queues, self._status_file = [], [], None
+        self.traffic.close()
+        self.stopping.close()
+        self.supervisor_wakeup.close()
+        processes.vacate(self._placeholders)
+        self.lifecycle.finish()

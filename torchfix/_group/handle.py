@@ -1,0 +1,72 @@
+"""The main process's handle on one worker."""
+
+import os
+from contextlib import suppress
+from multiprocessing import Pipe
+from multiprocessing.process import BaseProcess
+from typing import Optional
+
+from .._base import stdlib
+from .._base.wakeup import PipeWakeup
+from .._channel import control, framing
+from .._channel.status import Slot, Status
+
+
+class WorkerHandle:
+    def __init__(self, slot: Slot, status: Status, supervisor: PipeWakeup) -> None:
+        self.number, self.status, self._supervisor = slot.number, status, supervisor
+        self.slot: Optional[Slot] = slot
+        self.process: Optional[BaseProcess] = None
+        self.popen: Optional[stdlib.Popen] = None
+        self.pid = 0  # until it has started
+        self.is_terminated = False  # The program has called `Process.terminate()`.
+        self.channel, self.far_channel = framing.socket_pair()
+        self.control, self.far_control = control.socket_pair()
+        self.far_lifeline, self.lifeline = Pipe(duplex=False)
+        self._parent = os.getpid()
+
+    @property
+    def is_live(self) -> bool:
+        """Whether it has started, and the supervisor has not yet seen its end."""
+        return self.popen is not None and not self.popen.is_given_up
+
+    def adopt(self, process: BaseProcess) -> None:
+        """Take charge of the process, once it has started."""
+        popen = stdlib.Popen(process, self._terminate)
+        self._close_far_ends()
+        self.process, self.pid, self.popen = process, popen.pid, popen
+
+    def has_exited(self) -> bool:
+        return self.popen is not None and self.popen.has_exited()
+
+    def give_up(self) -> None:
+        if self.popen is not None:
+            self.popen.give_up()
+
+    def ask(self, request: bytes) -> None:
+        with suppress(OSError):
+            self.control.send(request)
+
+    def close_our_ends(self) -> None:
+        self.channel.close()
+        self.control.close()
+        self.lifeline.close()
+
+    def close(self) -> None:
+        """Free every descriptor and break every cycle, as a program may turn the collector off."""
+        self.close_our_ends()
+        self._close_far_ends()
+        self.status, self.slot = self.status.copy(), None
+        if self.popen is not None:
+            self.popen.close()
+
+    def _close_far_ends(self) -> None:
+        self.far_channel.close()
+        self.far_control.close()
+        self.far_lifeline.close()
+
+    def _terminate(self) -> None:
+        # SIGTERM would not end the worker, which leaves that signal to the main process.
+        if os.getpid() == self._parent:
+            self.is_terminated = True
+            self._supervisor.wake()

@@ -1,0 +1,113 @@
+"""The lifecycle of one iterator's workers. docs/architecture.md has its diagram.
+
+Finalizers, signal handlers and several threads all make transitions, so none of them takes a lock
+or waits. Each one only sets a value, which makes it safe to repeat after an interrupt. The phase
+follows from three such values, and so two transitions that race give one result in either order.
+"""
+
+from enum import Enum
+from typing import FrozenSet, Optional
+
+from .._base import clock
+
+AFTER_SIGTERM = 60.0  # For this long after a handled SIGTERM, every wait has a limit.
+
+
+class Phase(Enum):
+    STARTING = "the constructor is running"
+    RUNNING = "the workers serve"
+    CANCELLED = "a stop is requested, and the constructor is still running"
+    STOPPING = "the workers are on their way out"
+    STOPPED = "they have gone, and every descriptor is closed"
+
+
+class Lifecycle:
+    def __init__(self) -> None:
+        self._has_started = self._has_finished = False
+        self._stopped_at: Optional[float] = None
+        self._grace = 0.0
+        self._sigterm_at = self._raised_at = float("-inf")
+        self.error: Optional[str] = None  # why `next()` must fail from now on
+        self.is_hurried = False  # The workers get no grace.
+        self.is_aborted = False  # They get no time to clean up either.
+        self.is_exiting = False  # The whole process is on its way out.
+        self.is_interrupted = False  # A Ctrl-C has come since the last batch was handed out.
+        self.past_interrupts: FrozenSet[int] = frozenset()  # ids of exceptions from before it
+
+    @property
+    def phase(self) -> Phase:
+        if self._has_finished:
+            return Phase.STOPPED
+        if self._stopped_at is None:
+            return Phase.RUNNING if self._has_started else Phase.STARTING
+        return Phase.STOPPING if self._has_started else Phase.CANCELLED
+
+    @property
+    def is_starting(self) -> bool:
+        """Whether the phase is STARTING or CANCELLED."""
+        return not (self._has_started or self._has_finished)
+
+    @property
+    def is_stop_requested(self) -> bool:
+        """Whether the phase is CANCELLED, STOPPING or STOPPED."""
+        return self._stopped_at is not None
+
+    def is_grace_over(self, now: float, usual_grace: float) -> bool:
+        # On stock torch a SIGTERM ends the workers, however long it would otherwise wait for them.
+        grace = usual_grace if now - self._sigterm_at < AFTER_SIGTERM else self._grace
+        return self._stopped_at is not None and now - self._stopped_at >= grace
+
+    def counts_since_sigterm(self, call_began_at: float, now: float) -> bool:
+        """Whether a wait that begins now, in that call, counts towards the limit after SIGTERM."""
+        return call_began_at - AFTER_SIGTERM < self._sigterm_at < now
+
+    # Transitions between phases.
+
+    def start(self) -> None:
+        """The constructor has returned or raised."""
+        self._has_started = True
+
+    def stop(self, grace: float) -> None:
+        """The first request starts the grace."""
+        if self._stopped_at is None:
+            self._grace = grace
+            self._stopped_at = clock.now()
+
+    def finish(self) -> None:
+        self.stop(0)
+        self._has_finished = True
+
+    # Transitions that say how to stop.
+
+    def fail(self, error: str) -> None:
+        """The first error is the cause, and later ones are its effects."""
+        self.error = self.error or error
+
+    def hurry(self) -> None:
+        self.is_hurried = True
+
+    def abort(self) -> None:
+        self.is_hurried = self.is_aborted = True
+
+    def exit(self) -> None:
+        self.is_exiting = True
+
+    # Transitions for signals.
+
+    def interrupt(self) -> None:
+        """A call into the iterator has been cut short."""
+        self.is_interrupted, self._raised_at = True, clock.now()
+
+    def hear_ctrl_c(self) -> None:
+        """A worker has got a Ctrl-C. One that a call has just raised must not count again, because
+        the program may have resumed since."""
+        if clock.now() - self._raised_at >= 0.5:
+            self.is_interrupted = True
+
+    def hear_sigterm(self) -> None:
+        """A worker has got a SIGTERM that the program handles."""
+        self._sigterm_at = clock.now()
+
+    def resume(self, past_interrupts: FrozenSet[int]) -> None:
+        """The loader has begun or has handed out a batch, so it has its grace again."""
+        self.is_interrupted, self.past_interrupts = False, past_interrupts

@@ -1,0 +1,141 @@
+"""Patch a framework in two steps, and record why one stays stock.
+
+When a framework is imported, one constructor gets a small gate. The first loader with workers that
+passes the gate loads the fixes and wrapt, and applies the other patches. So `import torch` and
+`num_workers=0` pay for almost nothing.
+"""
+
+import sys
+from _thread import RLock
+
+from .. import _adapters
+from .._base import settings
+from .._base.deferral import deferral
+from .._base.layout import Construction
+from . import patches, table
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType
+    from typing import Any, Dict, Optional
+
+    from .._base.layout import Layout
+    from .._base.patch import Site
+    from .._caller.iterators import Constructor
+
+
+class Target:
+    """One framework that the program has imported."""
+
+    def __init__(self, name: str, module: "ModuleType") -> None:
+        self.name, self.module = name, module
+        self.version = str(getattr(sys.modules[name], "__version__", "unknown"))
+        self.layout: "Optional[Layout]" = None
+        self.problem: "Optional[str]" = None  # why it stays stock
+        self.constructor: "Optional[Constructor]" = None  # once the fixes are loaded
+
+    def install_gate(self) -> None:
+        try:
+            self.layout = _adapters.choose(self.name, self.version, self.module)
+            patches.apply(table.IMPORT, self.layout, self.module)
+        except _adapters.UnknownLayout as error:
+            self._give_up(str(error))
+        except Exception as error:  # It would otherwise come out of the program's `import torch`.
+            self._give_up(f"looking at its internals failed with {error!r}")
+
+    def load(self) -> None:
+        with _lock:
+            if self.constructor or self.problem or self.layout is None:
+                return
+            try:
+                from .._base import stdlib
+
+                missing = stdlib.missing()
+                if missing:
+                    return self._give_up(f"this Python has no {missing}")
+                from .._caller.iterators import Constructor
+
+                constructor = Constructor(self.layout)
+                patches.apply(table.LOAD, self.layout, self.module)
+            except (ImportError, AttributeError, KeyError) as error:
+                return self._give_up(f"patching failed with {error!r}")
+            self.constructor = constructor
+            hide_from_dynamo()
+
+    def _give_up(self, problem: str) -> None:
+        self.problem = problem
+        settings.warn_once(f"{self.name} {self.version} keeps its stock DataLoader: {problem}")
+
+
+DYNAMO = "torch._dynamo"
+targets: "Dict[str, Target]" = {}
+_lock = RLock()
+
+
+def attach(name: str, module: "ModuleType") -> None:
+    with _lock:
+        if name not in targets or targets[name].module is not module:
+            targets[name] = Target(name, module)
+            targets[name].install_gate()
+
+
+def detach_all() -> None:
+    with _lock:
+        patches.undo()
+        is_loaded = any(target.constructor for target in targets.values())
+        targets.clear()
+        if is_loaded:
+            from .._caller import methods
+
+            methods.keep_for_running(patches.methods_for)
+
+
+def obstacle() -> "Optional[str]":
+    """Why new loaders stay stock although their framework is patched."""
+    # Our waits would block the hub, and our threads, as greenlets, would run on in forked workers.
+    for name, record in (("gevent.monkey", "saved"), ("eventlet.patcher", "already_patched")):
+        if getattr(sys.modules.get(name), record, None):
+            return f"{name.partition('.')[0]} has monkey-patched the standard library"
+    return None
+
+
+def hide_from_dynamo() -> None:
+    if DYNAMO in sys.modules:
+        from .._adapters import dynamo
+
+        dynamo.skip_our_code()
+
+
+def gate(site: "Site") -> object:
+    layout, target = site.layout, targets[site.layout.framework]
+
+    def __init__(self: object, *args: "Any", **kwargs: "Any") -> None:
+        call = Construction(target.module, self, site.original, args, kwargs)
+        is_open = targets.get(target.name) is target and not target.problem
+        if not is_open or layout.worker_count(call) <= 0 or obstacle():
+            return call.init(*args, **kwargs)
+        if not target.constructor:
+            # Code cannot be hidden from Dynamo before it is imported, so turn Dynamo off meanwhile.
+            untraced = getattr(sys.modules.get(DYNAMO), "disable", lambda function: function)
+            deferral.run(None, untraced(Target.load), target)  # An import can swallow a Ctrl-C.
+        if not target.constructor:
+            return call.init(*args, **kwargs)
+        try:
+            with _lock:
+                patches.apply(table.EACH, layout, target.module)
+            target.constructor.run(call)
+        except BaseException as error:
+            target.constructor.abandon(self, error)
+            raise error
+
+    return site.method(__init__)
+
+
+def finalizer(site: "Site") -> object:
+    """The original fails on an object whose constructor was interrupted before it got going."""
+
+    def __del__(self: object) -> None:
+        if hasattr(self, site.layout.shutdown_flag):
+            site.bind(self)()
+
+    return site.original and site.method(__del__)

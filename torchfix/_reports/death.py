@@ -1,0 +1,108 @@
+"""The text of a dead worker's error."""
+
+from typing import List, NamedTuple, Optional, Tuple
+
+from .._base import signals
+from .._channel import status
+from . import stacks
+from .facts import Worker
+
+
+class Death(NamedTuple):
+    pid: int
+    exit_code: Optional[int]
+    order: int = 0  # the supervisor's, as in `status`
+    has_started: bool = True  # whether `Process.start()` returned
+
+    @property
+    def signum(self) -> Optional[int]:
+        if self.order > 0:
+            return self.order
+        return -self.exit_code if self.exit_code and self.exit_code < 0 else None
+
+
+class Evidence(NamedTuple):
+    method: str = "fork"
+    is_method_by_setting: bool = False
+    dump: str = ""  # what faulthandler has written
+    oom_kills: Tuple[Optional[int], Optional[int]] = (None, None)  # at the start, and now
+    shared_memory: Optional[Tuple[int, int, int]] = None  # total, used and free bytes
+
+
+def headline(death: Death) -> str:
+    """Programs match both of torch's texts, so both are here whole."""
+    if death.signum:
+        how = f"is killed by signal: {signals.describe(death.signum)}"
+    elif death.exit_code is not None:
+        how = f"exited unexpectedly with exit code {death.exit_code}"
+    elif death.has_started:
+        how = "exited unexpectedly, and something else took its exit status"
+    else:
+        how = "exited unexpectedly"
+    also = f"DataLoader worker (pid(s) {death.pid}) exited unexpectedly"
+    return f"DataLoader worker (pid {death.pid}) {how}. {also}"
+
+
+def explain(death: Death, worker: Worker, evidence: Evidence) -> List[str]:
+    return [f"worker {worker.number} {_doing(worker)}.", *_cause(death, worker, evidence)]
+
+
+def _doing(worker: Worker) -> str:
+    if worker.state == status.LOADING:
+        return f"was loading {worker.in_hand}"
+    if worker.state == status.UNPICKLING:
+        return "was unpickling the dataset"
+    if worker.state < status.INITIALIZING:
+        return "was starting"
+    return "was in its set-up" if worker.state == status.INITIALIZING else "had no sample in hand"
+
+
+def _cause(death: Death, worker: Worker, evidence: Evidence) -> List[str]:
+    _, has_crashed, last_words = evidence.dump.rpartition("Fatal Python error")
+    stack = stacks.parse(last_words, has_crashed=True)
+    crash = ["  Its Python stack:", *stacks.render(stack)] if has_crashed else []
+    signum, method = death.signum, evidence.method
+    if death.order == status.UNWIND:
+        return ["  Its Process was terminated."]
+    if signum in signals.existing("SIGKILL"):
+        return [_memory(*evidence.oom_kills)]
+    if signum in signals.existing("SIGBUS"):
+        return [_shared_memory(evidence.shared_memory), *crash]
+    if crash:
+        return ["  Likely cause: a crash in native code.", *crash]
+    # An exception that nothing catches gives 1. Python 3.6's fork server gives 255 or nothing.
+    has_raised = death.exit_code in (1, 255, None) and not signum
+    if worker.state < status.GUARDED and method != "fork" and has_raised:
+        setting = " (see TORCHFIX_START_METHOD)" if evidence.is_method_by_setting else ""
+        return [
+            f"  Likely cause: under {method}{setting} a worker imports the main script. "
+            'That must define the dataset\'s class outside `if __name__ == "__main__":`, and start '
+            "the loader inside it. See the worker's error above."
+        ]
+    return []
+
+
+def _memory(before: Optional[int], now: Optional[int]) -> str:
+    if before is None or now is None:
+        return "  The cgroup's out-of-memory count cannot be read here. `dmesg` may tell the cause."
+    if now > before:
+        return (
+            f"  Likely cause: out of memory. The cgroup's out-of-memory count rose from {before} "
+            f"to {now}. Use fewer workers, smaller batches or more memory."
+        )
+    return "  The cgroup's out-of-memory count did not rise, so another process likely killed it."
+
+
+def _shared_memory(usage: Optional[Tuple[int, int, int]]) -> str:
+    if usage is None:
+        return "  It is possible that dataloader's workers are out of shared memory."
+    total, used, free = (size / 2**20 for size in usage)
+    # The dead worker's own share is already free again, so a small mount counts as well.
+    if free < max(total / 10, 1024):
+        verdict = "Likely cause: out of shared memory. Enlarge it (Docker: --shm-size)"
+    else:
+        verdict = (
+            "Likely cause: a mapped file was cut short or is unreachable, "
+            "or one very large batch ran out of shared memory"
+        )
+    return f"  /dev/shm is {used / total:.0%} full now ({used:.0f} of {total:.0f} MiB). {verdict}."

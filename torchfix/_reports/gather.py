@@ -1,0 +1,120 @@
+"""Take facts from a live group, without harming a worker."""
+
+import os
+import shutil
+import sys
+import time
+import traceback
+from contextlib import suppress
+from types import FrameType
+from typing import Dict, List, Optional, Sequence, Tuple
+
+from .._base import clock, frames, processes, signals
+from .._base.deferral import deferral
+from .._channel import control, status
+from .._group.group import Call, WorkerGroup
+from .._group.handle import WorkerHandle
+from . import stacks
+from .death import Evidence
+from .facts import Owed, Stack, Worker
+
+
+def rank(group: WorkerGroup) -> object:
+    names = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
+    ranks = [group.config.layout.rank(), *map(os.environ.get, names)]
+    return next((rank for rank in ranks if str(rank).isdigit()), None)
+
+
+def worker(group: WorkerGroup, handle: WorkerHandle) -> Worker:
+    words = handle.status
+    entry = group.traffic.owed.get(words.batch)
+    indices = _indices(group, entry[1]) if entry and words.state == status.LOADING else None
+    return Worker(handle.number, handle.pid, words.state, words.batch, words.position, indices)
+
+
+def owed(group: WorkerGroup) -> List[Owed]:
+    entries = sorted(dict(group.traffic.owed).items())
+    return [Owed(batch, number, _indices(group, task)) for batch, (number, task) in entries]
+
+
+def _indices(group: WorkerGroup, task: object) -> List[object]:
+    indices = group.config.layout.indices(task)
+    indices = indices.tolist() if hasattr(indices, "tolist") else indices
+    return list(indices) if isinstance(indices, (list, tuple, range)) else [indices]
+
+
+def evidence(group: WorkerGroup, dead: WorkerHandle) -> Evidence:
+    usage = None
+    with suppress(OSError):
+        usage = shutil.disk_usage("/dev/shm")
+    kills, config = (group.oom_kills, processes.oom_kills()), group.config
+    return Evidence(config.method, config.is_method_by_setting, _dump(dead), kills, usage)
+
+
+def stuck_workers(group: WorkerGroup, patience: float) -> List[Worker]:
+    """Every live worker, with what the kernel says of it and its stack unless it is idle."""
+    live = group.live_workers()
+    ticks = [processes.cpu_ticks(handle.pid) for handle in live]
+    time.sleep(0.05)
+    # The kernel is asked first, because asking for a stack wakes the worker.
+    workers = []
+    for handle, before in zip(live, ticks):
+        state, has_run = processes.state(handle.pid), processes.cpu_ticks(handle.pid) > before + 1
+        workers.append(
+            worker(group, handle)._replace(
+                system_state=state,
+                uses_cpu=state == "R" or has_run,
+                waits_on_lock=processes.waits_on_lock(handle.pid),
+            )
+        )
+    can_answer = (handle for handle in live if handle.status.state >= status.INITIALIZING)
+    found = _stacks([each for each in can_answer if each.status.state != status.IDLE], patience)
+    return [each._replace(stack=found.get(each.number, ())) for each in workers]
+
+
+def _stacks(handles: Sequence[WorkerHandle], patience: float) -> Dict[int, Stack]:
+    answers = {handle: handle.status.dumps for handle in handles}
+    for handle in handles:
+        if handle.slot is not None:
+            handle.slot.clear_dump()
+        handle.ask(control.ASK_STACK)
+    silent, deadline = handles, clock.now() + patience
+    while silent and clock.now() < deadline:
+        time.sleep(0.005)
+        silent = [handle for handle in silent if handle.status.dumps == answers[handle]]
+    # In a silent worker a sample holds the GIL. Its frames stand still, so faulthandler's signal
+    # handler can read them.
+    for handle in silent:
+        # A signal would end a sleeping thread's system call early, so the helper thread takes it.
+        is_running = processes.state(handle.pid) == "R"
+        target = handle.pid if is_running else handle.status.helper or handle.pid
+        if handle.is_live and signals.DUMP:
+            processes.send(target, signals.DUMP)
+    found: Dict[int, Stack] = {}
+    deadline = clock.now() + patience
+    while True:
+        before, found = found, {handle.number: stacks.parse(_dump(handle)) for handle in handles}
+        if not silent or clock.now() > deadline or (found == before and all(found.values())):
+            return found
+        time.sleep(0.02)
+
+
+def _dump(handle: WorkerHandle) -> str:
+    return "" if handle.slot is None else handle.slot.read_dump()
+
+
+def stack_of(thread: Optional[int]) -> Stack:
+    """The stack of a thread of this process."""
+    stack = ((f.f_code.co_filename, line, f.f_code.co_name) for f, line in _frames(thread)[::-1])
+    return tuple(entry for entry in stack if not frames.is_ours(entry[0]))
+
+
+def is_paused(call: Call) -> bool:
+    """Whether the calling thread is in a signal handler of the program's, or in a debugger."""
+    is_in_handler = any(deferral.runs_handler(frame) for frame, _ in _frames(call.thread))
+    return is_in_handler or stacks.in_debugger(stack_of(call.thread))
+
+
+def _frames(thread: Optional[int]) -> List[Tuple[FrameType, int]]:
+    frame = sys._current_frames().get(thread or 0)
+    return [] if frame is None else list(traceback.walk_stack(frame))

@@ -1,0 +1,102 @@
+"""The texts about workers that are stuck: who, where, and what to do about it."""
+
+from typing import Dict, List, Sequence, Tuple
+
+from .._channel import status
+from . import stacks
+from .facts import Owed, Stack, Worker, name_batch
+
+_GROUPS = 4  # A report shows this many groups of workers that have the same stack.
+_LINES = 8  # It names this many workers that were cut short.
+_SYSTEM_STATES = {
+    "S": "asleep",
+    "D": "asleep in the kernel, likely on a disk or a network file system",
+    "T": "stopped by a signal",
+    "t": "stopped by a debugger",
+}
+
+
+def describe(
+    workers: Sequence[Worker], owed: Sequence[Owed], is_stopping: bool, method: str
+) -> List[str]:
+    """The lines of a report, or none if a debugger is the cause. `owed` is in order."""
+    culprit, first_line = _culprit(workers, owed, is_stopping)
+    if stacks.in_debugger(culprit.stack) or culprit.system_state == "t":
+        return []
+    lines = [first_line]
+    groups: Dict[Tuple[str, Stack], List[Worker]] = {}
+    for worker in sorted(workers, key=lambda worker: worker is not culprit):
+        groups.setdefault((_activity(worker), worker.stack), []).append(worker)
+    for (activity, stack), members in list(groups.items())[:_GROUPS]:
+        lines.append(f"  {_subject(members)} {activity}{':' if stack else '.'}")
+        lines += stacks.render(stack, limit=8 if members[0] is culprit else 2)
+    others = [worker for members in list(groups.values())[_GROUPS:] for worker in members]
+    if others:
+        lines.append(f"  {_subject(others)} elsewhere.")
+    return [*lines, _advice(culprit, method)]
+
+
+def _culprit(
+    workers: Sequence[Worker], owed: Sequence[Owed], is_stopping: bool
+) -> Tuple[Worker, str]:
+    busy = [worker for worker in workers if worker.state != status.IDLE]
+    if not is_stopping:
+        # Busy workers come first. One whose iterable has ended is idle, and owes tasks for ever.
+        for suspects in (busy, workers):
+            for task, worker in ((t, w) for t in owed for w in suspects if w.number == t.worker):
+                text = f"  {worker.name} owes {name_batch(task.batch, task.indices)}."
+                is_loading = worker.state == status.LOADING
+                return worker, f"{text} It is loading {worker.in_hand}." if is_loading else text
+    worker = (busy or workers)[0]
+    return worker, f"  {worker.name} has yet to {'exit' if is_stopping else 'begin the epoch'}."
+
+
+def _activity(worker: Worker) -> str:
+    if worker.state == status.IDLE and worker.system_state in ("S", "R", ""):
+        return "idle"
+    activity = (
+        "using the CPU" if worker.uses_cpu else _SYSTEM_STATES.get(worker.system_state, "busy")
+    )
+    return f"still starting, {activity}" if worker.state < status.INITIALIZING else activity
+
+
+def _subject(workers: Sequence[Worker]) -> str:
+    if len(workers) == 1:
+        return f"{workers[0].name} is"
+    runs: List[List[int]] = []
+    for number in sorted(worker.number for worker in workers):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return f"Workers {', '.join(str(a) if a == b else f'{a}-{b}' for a, b in runs)} are"
+
+
+def _advice(culprit: Worker, method: str) -> str:
+    if _activity(culprit) == "idle":
+        return (
+            "  Likely cause: the batch is loaded, and is still being pickled. Look at its "
+            "`__reduce__` or `__getstate__`."
+        )
+    if culprit.waits_on_lock and method == "fork":
+        return (
+            "  Likely cause: it waits for a lock, and one that is held at a fork stays locked in "
+            "the worker. Set TORCHFIX_START_METHOD=spawn to start workers without fork."
+        )
+    return "  If loading is just this slow, raise TORCHFIX_STALL_SECONDS."
+
+
+def cut_short(worker: Worker, is_killed: bool) -> List[str]:
+    """What this worker loses as it is unwound or killed at the end of the grace, if anything."""
+    if is_killed and worker.state >= status.LEAVING:
+        return [f"  {worker.name} was killed in its clean-up or its exit hooks."]
+    if not is_killed and worker.state == status.LOADING:
+        return [f"  {worker.name} was loading {worker.in_hand}."]
+    if not is_killed and worker.state == status.INITIALIZING:
+        return [f"  {worker.name} was in its set-up."]
+    return []
+
+
+def summarize_cut_short(lines: List[str]) -> List[str]:
+    more = [f"  And {len(lines) - _LINES} more."] if len(lines) > _LINES else []
+    return [*lines[:_LINES], *more, "  To let such work finish, raise TORCHFIX_GRACE_SECONDS."]

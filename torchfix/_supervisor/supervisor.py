@@ -1,0 +1,140 @@
+"""The supervisor: one sleeping thread for each group, which does all the waiting for workers.
+
+It hears their signals, notices deaths and stalls, and carries out a stop. It starts with the group,
+because a finalizer cannot safely start a thread, and Python 3.12 refuses to during shutdown.
+"""
+
+import threading
+from contextlib import suppress
+from functools import partial
+from typing import Callable, Dict, List, Optional
+
+from .._base import clock, processes, signals, stdlib
+from .._group.group import WorkerGroup
+from .._group.handle import WorkerHandle
+from .._group.lifecycle import Phase
+from .._reports import events, gather
+from .escalation import REPEAT, TO_CLEAN_UP, Escalation
+from .signal_reports import SignalReports
+from .stall_clock import StallClock
+
+NAME = "torchfix-supervisor"
+
+
+class Supervisor:
+    def __init__(self, group: WorkerGroup, on_done: Callable[["Supervisor"], None]) -> None:
+        self.group, self._on_done = group, on_done
+        self.escalation = Escalation(group)
+        self._signals = SignalReports(group.lifecycle, self.escalation)
+        self._clock = StallClock(group.config.stall, gather.is_paused)
+        self._hung_up_at: Dict[processes.Source, float] = {}
+        self._has_named_semaphores = group.config.method != "fork"
+        self._thread: Optional[threading.Thread] = None
+        self._is_pausing = False
+
+    # The caller uses these.
+
+    def start(self) -> None:
+        if self._thread is None and self.group.lifecycle.phase is not Phase.STOPPED:
+            thread = threading.Thread(target=self.run, name=NAME, daemon=True)
+            # A signal that the program blocks later, for `sigwait`, must not land on our thread.
+            with signals.blocked(signals.ASYNCHRONOUS):
+                thread.start()
+            self._thread = thread
+
+    def pause(self) -> None:
+        """End the thread until the next `start`, so that none of ours runs during a fork."""
+        if self._thread is not None and self.group.lifecycle.phase is not Phase.STOPPED:
+            self._is_pausing = True
+            self.group.supervisor_wakeup.wake()
+            self._thread.join()
+            self._thread, self._is_pausing = None, False
+
+    def can_be_joined(self) -> bool:
+        """The collector can drop an iterator on any thread, also on one that this one waits for."""
+        group, thread = self.group, stdlib.current_thread()
+        if thread is not None and (thread.name == NAME or thread is group.pin.thread):
+            return False
+        return not group.is_inherited and not group.lifecycle.is_starting
+
+    def join(self, seconds: float) -> bool:
+        thread = self._thread
+        if thread is None:
+            return self.group.lifecycle.phase is Phase.STOPPED
+        thread.join(seconds)
+        return not thread.is_alive()
+
+    # The thread runs these.
+
+    def run(self) -> None:
+        group = self.group
+        try:
+            while group.lifecycle.phase is not Phase.STOPPING or group.live_workers():
+                if self._is_pausing:
+                    return
+                live = group.live_workers()
+                self.escalation.advance(live)
+                self._listen(live)
+                self._clock.look(group.call, partial(events.on_stall, group))
+                if group.lifecycle.is_stop_requested:
+                    for endpoint in group.endpoints:
+                        endpoint.drain()
+                elif self._has_named_semaphores and group.lifecycle.phase is Phase.RUNNING:
+                    # No worker opens them, and their names would outlive a killed main process.
+                    self._has_named_semaphores = False
+                    stdlib.unlink_semaphores(group.queues)
+        except Exception as error:  # Without us, whoever waits for these workers would hang.
+            group.request_stop(
+                f"torchfix could no longer watch this DataLoader's workers: {error!r}"
+            )
+            processes.kill_trees([worker.pid for worker in group.live_workers()])
+        self._finish()
+
+    def _listen(self, live: List[WorkerHandle]) -> None:
+        """Sleep until there is news or a deadline, and then act on signals and deaths."""
+        group, wakeup = self.group, self.group.supervisor_wakeup.reader
+        assert wakeup is not None
+        is_stopping = group.lifecycle.is_stop_requested
+        # With that fix off, torch's SIGCHLD handler has to find a dead worker not yet reaped.
+        may_reap = group.config.fixes.dead_worker or is_stopping
+        sources: Dict[processes.Source, WorkerHandle] = {w.control: w for w in live}
+        sources.update({w.popen.sentinel: w for w in live if w.popen})
+        is_escalating = is_stopping or any(worker.status.order for worker in live)
+        seconds = REPEAT if is_escalating else self._clock.interval()
+        hang_ups = [when for source, when in self._hung_up_at.items() if source in sources]
+        if hang_ups and may_reap:
+            # An exit status follows a hang-up in a moment, unless the dataset has only closed our
+            # socket. So look again soon, and then less and less often.
+            seconds = min(seconds, max(0.001, clock.now() - max(hang_ups)))
+        still_open = [source for source in sources if source not in self._hung_up_at]
+        for source in processes.readable([wakeup, *still_open], seconds):
+            if source is wakeup:
+                wakeup.recv_bytes()
+            elif isinstance(source, int) or not self._signals.read(sources[source]):
+                self._hung_up_at[source] = clock.now()
+        for worker in live:
+            if may_reap and worker.has_exited():
+                self._signals.read(worker)
+                self._on_exit(worker)
+
+    def _on_exit(self, worker: WorkerHandle) -> None:
+        group, code = self.group, worker.popen.exit_code if worker.popen else None
+        worker.give_up()
+        has_retired = worker.number in group.traffic.retired and not code
+        if group.config.fixes.dead_worker and not (
+            has_retired or group.lifecycle.is_stop_requested
+        ):
+            group.request_stop(events.death_error(group, worker, worker.pid, code))
+
+    def _finish(self) -> None:
+        group = self.group
+        try:
+            if group.pin.thread is not None:
+                grace = 0 if group.lifecycle.is_hurried else group.config.grace
+                group.pin.thread.join(TO_CLEAN_UP + grace)
+            for endpoint in group.endpoints:
+                with suppress(OSError):
+                    endpoint.close()
+        finally:
+            group.close()
+            self._on_done(self)

@@ -1,0 +1,121 @@
+"""What runs in a worker, around the framework's own loop."""
+
+import atexit
+import faulthandler
+import gc
+import io
+import multiprocessing
+import os
+import time
+from contextlib import suppress
+from multiprocessing.synchronize import Event
+from typing import Any, Callable, Dict, List, Optional, Sequence
+
+from .._base import clock, processes, stdlib
+from .._channel import descriptors, status
+from .._channel.link import Link
+from .._channel.status import Status
+from . import handlers, helper, samples
+from .handlers import WorkerExit
+from .queues import Results, Tasks
+
+_status = Status()  # It is private and all zeros until there is a link.
+
+
+def before_import(unblock: Sequence[int]) -> None:
+    """A spawned worker calls this first, so that these exit hooks run after the program's."""
+    atexit.register(_shorten_finalization)
+    handlers.install(unblock)
+
+
+def before_unpickling(link: Link) -> Link:
+    """A spawned worker calls this after it has imported the program, before it has the dataset."""
+    if os.name == "posix":
+        for end in (link.stopping, link.lifeline, link.control, link.channel):
+            os.set_inheritable(end.fileno(), False)
+        stdlib.wrap_duplicate(descriptors.collecting)
+    link.channel.setblocking(True)  # The program may have set a default time-out for sockets.
+    _connect(link)
+    _status.state = status.UNPICKLING
+    return link
+
+
+def main(link: Link, loop: Callable[..., None], args: List[Any], kwargs: Dict[str, Any]) -> None:
+    """The target of every worker process."""
+    if link.is_forked:
+        _connect(link)
+    results = Results(link, _status)
+    try:
+        try:
+            _set_up(link)
+            _run_loop(link, results, loop, list(args), kwargs)
+        finally:
+            handlers.stop_unwinding()
+    except BaseException as error:
+        # Native code may replace a WorkerExit on its way: `os.stat` makes it a SystemError.
+        causes = (error, error.__cause__, error.__context__)
+        if not {WorkerExit, samples.Stopped}.intersection(map(type, causes)):
+            results.finish()
+            raise
+    # The traceback has gone, so an iterable's generator has been closed by now.
+    _status.state = status.DONE
+    results.finish()
+
+
+def _connect(link: Link) -> None:
+    global _status
+    _status = link.slot.status()
+    if link.config.fixes.worker:
+        # The main process does this too, for a spawned worker that is still importing.
+        processes.kill_on_hangup(link.lifeline, os.getpid())
+    handlers.connect(link, _status)
+
+
+def _set_up(link: Link) -> None:
+    if link.config.fixes.stall_report:
+        faulthandler.disable()  # Otherwise `enable` would not put its handlers in front of torch's.
+    handlers.take_over(link)
+    _status.state = status.GUARDED
+    parent = getattr(multiprocessing, "parent_process", None)
+    if parent and os.name == "posix":  # The main process closes its end of this pipe.
+        os.dup2(link.lifeline.fileno(), parent().sentinel, inheritable=False)
+    helper.start(link, _status)
+    link.config.layout.prepare_exit()
+    _status.state = status.INITIALIZING
+
+
+def _run_loop(
+    link: Link, results: Results, loop: Callable[..., None], args: List[Any], kwargs: Dict[str, Any]
+) -> None:
+    at = link.positions
+    args[at.tasks] = Tasks(link, _status, results, link.config.layout.sample_probe(args))
+    args[at.results] = results
+    if at.done is not None:
+        args[at.done] = _Done(args[at.done])
+    loop(*args, **kwargs)
+
+
+def _shorten_finalization() -> None:
+    """A spawned worker spends half a second collecting torch at exit, too long after a Ctrl-C."""
+    if _status.order and hasattr(gc, "freeze"):
+        for each in gc.get_objects():  # A file that only a cycle holds will now never be closed.
+            if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+                with suppress(OSError, ValueError):
+                    each.flush()
+        gc.freeze()
+
+
+class _Done:
+    """Stands in for the done event, whose lock a killed worker may hold."""
+
+    def __init__(self, event: Optional[Event]) -> None:
+        self._status, self._event = _status, event  # The real one comes only if `shutdown` is off.
+
+    def is_set(self) -> bool:
+        return bool(self._status.stop or (self._event is not None and self._event.is_set()))
+
+    def wait(self, timeout: Optional[float] = None) -> bool:
+        start = clock.now()
+        while not self.is_set() and (timeout is None or clock.now() - start < timeout):
+            time.sleep(0.005)
+        return self.is_set()

@@ -1,0 +1,159 @@
+"""A worker's end of its channel, in the shape of the two queues that the framework's loop uses."""
+
+import os
+from queue import Empty
+from typing import TYPE_CHECKING, Any, Callable, List, Optional
+
+from .._base import processes
+from .._base.protocols import Message
+from .._channel import status
+from .._channel.failures import Failure
+from .._channel.link import Link
+from .._channel.receiver import Receiver
+from .._channel.sender import Sender
+from .._channel.status import Status
+from . import handlers, samples
+from .handlers import WorkerExit
+
+if TYPE_CHECKING:
+    from .._base.layout import SampleProbe
+
+_TORCHS_TIMEOUT = 5.0
+_NONE = type(None)
+_BUDGET, _TENSOR = 128, 12  # The unit is the time that one small object takes to pickle.
+
+
+def is_quick_to_pickle(message: object, is_quick_tensor: Callable[[object], bool]) -> bool:
+    """Whether that takes under a millisecond, and runs no code of the program's.
+
+    If so, the loading thread does it. Waking another thread costs more, and the next sample could
+    keep the GIL from that one.
+    """
+    things: List[Any] = [message]
+    budget = _BUDGET
+    for thing in things:
+        kind = type(thing)
+        if kind is tuple or kind is list or kind is dict:
+            budget -= len(thing)
+            if budget >= 0:
+                things += (*thing, *thing.values()) if kind is dict else thing
+        elif kind is str or kind is bytes:
+            budget -= len(thing) >> 8
+        elif not (kind is int or kind is float or kind is bool or kind is _NONE):
+            budget -= _TENSOR if is_quick_tensor(thing) else _BUDGET + 1
+        if budget < 0:
+            return False
+    return True
+
+
+class Results:
+    def __init__(self, link: Link, words: Status) -> None:
+        self._link, self._layout, self._status = link, link.config.layout, words
+        self._flushes, self._pid = True, os.getpid()
+        where = f"in sending a batch from DataLoader worker process {link.slot.number}"
+        self._sender = Sender(link.channel, self._layout, link.prefetched, where)
+
+    def put(self, message: Message, block: bool = True, timeout: Optional[float] = None) -> None:
+        words = self._status
+        if not words.stop:
+            # A worker is not unwound in this state, which could leave the sender's lock taken.
+            before, words.state = words.state, status.SENDING
+            words.put += 1
+            if is_quick_to_pickle(message, self._layout.is_quick_tensor):
+                self._sender.put_now(message)
+            else:
+                self._sender.put(message)
+            words.state = before
+
+    put_nowait = put
+
+    def cancel_join_thread(self) -> None:
+        self._flushes = False
+
+    def close(self) -> None:
+        """The socket stays open until the worker exits."""
+
+    def join_thread(self) -> None:
+        words = self._status
+        while self._flushes and not (words.stop or words.order or self._sender.wait(0.005)):
+            pass
+
+    def finish(self) -> None:
+        """The loop is over. Do not wait for a reader that has left."""
+        if os.getpid() != self._pid:  # A child of the dataset's is on its way out, by `sys.exit`.
+            return
+        self.join_thread()
+        self._sender.stop()
+        if self._layout.shares_by_file():
+            self._sender.wait(0.2)  # Only the main process can release a half-sent batch's files.
+            self._sender.close(0.2)
+        if not self._link.is_forked:
+            # Python's shutdown ends a thread that asks for the GIL. Inside torch, that is an abort.
+            while not (self._sender.close(1) or self._status.order):
+                pass
+
+
+class Tasks:
+    def __init__(self, link: Link, words: Status, results: Results, probe: "SampleProbe") -> None:
+        self._link, self._layout, self._status = link, link.config.layout, words
+        self._results, self._receiver = results, Receiver(link.channel)
+        self._probe: Optional["SampleProbe"] = probe
+        self._poll: Optional[processes.Poll] = None
+        self._is_by_sample = False
+
+    def empty(self) -> bool:
+        return not processes.readable([self._link.channel], 0)
+
+    def get_nowait(self) -> Message:
+        return self.get(False)
+
+    def get(self, block: bool = True, timeout: Optional[float] = None) -> Message:
+        words, layout, poll = self._status, self._layout, self._poll or self._begin()
+        words.state = status.IDLE
+        handlers.publish()
+        # torch wakes up only to look for its parent. With the lifeline, it need not look so often.
+        if timeout == _TORCHS_TIMEOUT and self._link.config.fixes.worker:
+            timeout *= 4
+        message = self._receive(poll, timeout if block else 0)
+        if words.state == status.LEAVING:
+            return message
+        words.position = -1
+        if layout.is_task(message):
+            words.batch, task = message
+            try:
+                if self._is_by_sample and len(layout.indices(task)) > 1:
+                    indices = samples.Indices(layout.indices(task), words)
+                    message = message[0], layout.with_indices(task, indices)
+            except TypeError:  # It is not a sequence. What that means is for the framework to say.
+                pass
+        words.state = status.LOADING
+        return message
+
+    def _begin(self) -> processes.Poll:
+        """This waits for `worker_init_fn`, which may change the dataset or bring gevent's poll."""
+        poll = self._poll = processes.poller(self._link.channel, self._link.stopping)
+        probe, self._probe = self._probe, None  # It is dropped because it holds the dataset.
+        if probe is not None:
+            self._is_by_sample, loops = probe()
+            samples.watch_loops(loops, self._status)
+        return poll
+
+    def _receive(self, poll: processes.Poll, timeout: Optional[float]) -> Message:
+        words = self._status
+        while poll(timeout):
+            if words.stop or words.order:
+                words.state = status.LEAVING
+                if not words.stop:
+                    raise WorkerExit
+                return self._layout.stop_message
+            try:
+                packet = self._receiver.read()
+            except (EOFError, ConnectionError):  # The main process has gone.
+                raise WorkerExit from None
+            if packet is not None:
+                words.taken += 1
+                message = self._receiver.unpickle(packet)
+                if type(message) is not Failure:
+                    return message
+                self._results.put(message)  # The main process raises it in that batch's turn.
+        raise Empty

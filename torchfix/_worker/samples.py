@@ -1,0 +1,47 @@
+"""Stop a worker at the end of a sample, without rewriting the framework's loops over samples."""
+
+from functools import wraps
+from types import MethodType
+from typing import Callable, Iterable, Iterator, Sequence
+
+from .._channel.status import Status
+from .handlers import WorkerExit
+
+
+class Stopped(Exception):
+    """The framework takes this for a failed batch, so its loop and any wrapper end as usual."""
+
+
+class Indices(list):  # type: ignore[type-arg]  # Python 3.6's generic classes are slow to make.
+    """A batch's indices, which look at the worker's status before each sample."""
+
+    def __init__(self, indices: Iterable[object], words: Status) -> None:
+        super().__init__(indices)
+        self._status = words
+
+    def __iter__(self) -> Iterator[object]:
+        words = self._status
+        for position, index in enumerate(list.__iter__(self)):
+            if words.stop:
+                raise Stopped
+            if words.order:
+                raise WorkerExit
+            words.position = position
+            yield index
+        words.position = -1
+
+
+def watch_loops(methods: Sequence[MethodType], words: Status) -> None:
+    """These methods each loop over samples, and their callers give them lists of their own."""
+    datasets = {id(method.__self__) for method in methods}
+
+    def watching(original: Callable[..., object]) -> Callable[..., object]:
+        @wraps(original)
+        def method(self: object, indices: Iterable[object]) -> object:
+            return original(self, Indices(indices, words) if id(self) in datasets else indices)
+
+        return method
+
+    for function, kind in {method.__func__: type(method.__self__) for method in methods}.items():
+        owner = next(base for base in kind.__mro__ if function in vars(base).values())
+        setattr(owner, function.__name__, watching(function))
