@@ -1,30 +1,27 @@
 """One adapter for each iterator layout: the only code that knows a framework's private names."""
 
+from types import ModuleType
+from typing import Sequence, Tuple
+
+from .._base.layout import Layout
 from .._base.matrix import LAYOUTS
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from types import ModuleType
-    from typing import Sequence, Tuple
-
-    from .._base.layout import Layout
 
 
 class UnknownLayout(Exception):
     pass
 
 
-def release_of(version: str) -> "Tuple[int, ...]":
+def release_of(version: str) -> Tuple[int, ...]:
     return tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
 
 
-def choose(framework: str, version: str, module: "ModuleType") -> "Layout":
+def choose(framework: str, version: str, module: ModuleType) -> Layout:
     """The layout that this version should have, or else any other that the module fits."""
     family = __import__(framework, globals(), fromlist=["ADAPTERS"], level=1)
-    adapters: "Sequence[Layout]" = family.ADAPTERS
+    adapters: Sequence[Layout] = family.ADAPTERS
     release = release_of(version)
 
-    def distance(adapter: "Layout") -> "Tuple[bool, bool]":
+    def distance(adapter: Layout) -> Tuple[bool, bool]:
         first, last = map(release_of, LAYOUTS[adapter.name])
         return release < first, release > last
 

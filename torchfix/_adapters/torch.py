@@ -3,17 +3,12 @@
 import atexit
 import sys
 from contextlib import suppress
+from types import MethodType
+from typing import Any, List, Optional, Sequence, Tuple
 
-from .._base.layout import Layout
+from .._base.layout import Builder, Layout, SampleProbe
+from .._base.protocols import Message
 from . import release_of
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from types import MethodType
-    from typing import Any, List, Optional, Sequence, Tuple
-
-    from .._base.layout import Builder, SampleProbe
-    from .._base.protocols import Message
 
 
 class Torch04(Layout):
@@ -21,22 +16,22 @@ class Torch04(Layout):
 
     name = "torch-0.4"
     gate = "_DataLoaderIter"  # Until 1.2, it also serves num_workers=0.
-    context_global: "Optional[str]" = "multiprocessing"
+    context_global: Optional[str] = "multiprocessing"
     default_context = "torch.multiprocessing"
     pin_loop = "_worker_manager_loop"
     register_pids = "_update_worker_pids"
     data_queue, shutdown_flag, pids_flag = "data_queue", "shutdown", "worker_pids_set"
     pin_thread, pin_flag = "worker_manager_thread", "pin_memory"
     worker_loop = "_worker_loop"
-    worker_arguments: "Sequence[str]" = ("dataset", "index_queue", "data_queue", "collate_fn")
+    worker_arguments: Sequence[str] = ("dataset", "index_queue", "data_queue", "collate_fn")
     native_handlers = ("torch.utils.data.dataloader", "_set_worker_signal_handlers")
 
-    def load(self) -> "Builder":
+    def load(self) -> Builder:
         from .._caller.iterators import build
 
         return build
 
-    def pins(self, iterator: "Any") -> bool:
+    def pins(self, iterator: Any) -> bool:
         return (type(self) is Torch04 and iterator.timeout > 0) or super().pins(iterator)
 
     def grace_after_epoch(self, grace: float, workers: int) -> float:
@@ -52,7 +47,7 @@ class Torch04(Layout):
     def is_timeout(self, error: BaseException) -> bool:
         return type(error) is RuntimeError and str(error).startswith("DataLoader timed out")
 
-    def rank(self) -> "Optional[int]":
+    def rank(self) -> Optional[int]:
         try:
             return int(sys.modules["torch.distributed"].get_rank())
         except Exception:  # Each release has its own way to say that there is no process group.
@@ -61,13 +56,13 @@ class Torch04(Layout):
     def shares_by_file(self) -> bool:
         return bool(sys.modules["torch.multiprocessing"].get_sharing_strategy() == "file_system")
 
-    def starts_workers_at_once(self, loader: "Any") -> bool:
+    def starts_workers_at_once(self, loader: Any) -> bool:
         # A BatchSampler runs nothing before its first batch. A data pipe may wait for other ranks.
         plain = sys.modules["torch.utils.data.sampler"].BatchSampler
         is_map = not getattr(loader, "_dataset_kind", 0)
         return is_map and type(getattr(loader, "batch_sampler", None)) is plain
 
-    def is_quick_tensor(self, thing: "Any") -> bool:
+    def is_quick_tensor(self, thing: Any) -> bool:
         if type(thing) is not sys.modules["torch"].Tensor or thing.is_cuda:
             return False
         try:
@@ -75,7 +70,7 @@ class Torch04(Layout):
         except Exception:  # A sparse tensor has no storage to ask.
             return False
 
-    def failed_batch(self, batch: int, worker: int, error: Exception) -> "Message":
+    def failed_batch(self, batch: int, worker: int, error: Exception) -> Message:
         def reraise() -> None:
             raise error
 
@@ -87,8 +82,8 @@ class Torch04(Layout):
             wrapper.exc_type = lambda text: error
         return batch, wrapper
 
-    def error_in(self, message: "Message") -> "Optional[Tuple[type, str]]":
-        data: "Any" = message[-1] if type(message) is tuple and message else None
+    def error_in(self, message: Message) -> Optional[Tuple[type, str]]:
+        data: Any = message[-1] if type(message) is tuple and message else None
         return (data.exc_type, data.exc_msg) if type(data) is _exception_wrapper() else None
 
 
@@ -96,7 +91,7 @@ class Torch10(Torch04):
     name = "torch-1.0"
     pin_loop = "_pin_memory_loop"
     pin_thread = "pin_memory_thread"
-    worker_arguments: "Sequence[str]" = ("dataset", "index_queue", "data_queue", "done_event")
+    worker_arguments: Sequence[str] = ("dataset", "index_queue", "data_queue", "done_event")
 
 
 class Torch11(Torch10):
@@ -116,12 +111,12 @@ class Torch12(Torch11):
         "auto_collation",
     )
 
-    def sample_probe(self, args: "Sequence[Any]") -> "SampleProbe":
+    def sample_probe(self, args: Sequence[Any]) -> SampleProbe:
         iterable, dataset, auto_collation = args[0], args[1], args[5]
         if type(dataset) is list and len(dataset) == 1:  # From 2.14, the loop pops it from a list.
             dataset = dataset[0]
 
-        def probe() -> "Tuple[bool, Sequence[MethodType]]":
+        def probe() -> Tuple[bool, Sequence[MethodType]]:
             module = sys.modules["torch.utils.data._utils.fetch"]
             fetch = (
                 module._IterableDatasetFetcher if iterable else module._MapDatasetFetcher
@@ -145,12 +140,12 @@ class Torch13(Torch12):
     data_queue, shutdown_flag, pids_flag = "_data_queue", "_shutdown", "_worker_pids_set"
     pin_thread, pin_flag = "_pin_memory_thread", "_pin_memory"
 
-    def skip_exit_hook(self, iterator: "Any") -> None:
+    def skip_exit_hook(self, iterator: Any) -> None:
         # From 2.13, this puts the iterator in a WeakSet, whose callback could swallow a Ctrl-C.
         if hasattr(type(iterator), "_register_persistent_workers_atexit"):
             iterator._register_persistent_workers_atexit = int
 
-    def after_init(self, iterator: "Any") -> None:
+    def after_init(self, iterator: Any) -> None:
         # 1.11 to 2.12 register this for each pinned, persistent worker. It runs before our exit
         # hook, waits 5 s for each, and keeps each one's descriptors until then.
         if hasattr(iterator, "_clean_up_worker"):
@@ -164,14 +159,14 @@ class Torch13(Torch12):
             atexit.register(clear)
 
 
-def _exception_wrapper() -> "Any":
+def _exception_wrapper() -> Any:
     module = sys.modules["torch.utils.data.dataloader"]
     return getattr(module, "ExceptionWrapper", None) or module._utils.ExceptionWrapper
 
 
-def _loops_in(dataset: "Any") -> "List[MethodType]":
+def _loops_in(dataset: Any) -> List[MethodType]:
     """The innermost loops over a batch, which Subset and StackDataset pass to what they wrap."""
-    method: "Any" = getattr(dataset, "__getitems__", None)
+    method: Any = getattr(dataset, "__getitems__", None)
     if getattr(method, "__globals__", {}).get("__name__") != "torch.utils.data.dataset":
         return []
     parts = vars(method.__self__).get("datasets") or [method.__self__.dataset]

@@ -1,13 +1,10 @@
 """torchdata's `StatefulDataLoader`: torch's layout, with a worker loop and tasks of its own."""
 
+from typing import Any, Optional, Tuple
+
+from .._base.patch import Site
+from .._base.protocols import Message
 from .torch import Torch13
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, Optional, Tuple
-
-    from .._base.patch import Site
-    from .._base.protocols import Message
 
 
 class Stateful(Torch13):
@@ -15,41 +12,41 @@ class Stateful(Torch13):
     gate = "_StatefulMultiProcessingDataLoaderIter"
     worker_loop = "_worker_loop"
 
-    def restart_arguments(self, loader: object) -> "Tuple[object, ...]":
+    def restart_arguments(self, loader: object) -> Tuple[object, ...]:
         return loader, None
 
-    def starts_workers_at_once(self, loader: "Any") -> bool:
+    def starts_workers_at_once(self, loader: Any) -> bool:
         return False
 
-    def failed_batch(self, batch: int, worker: int, error: Exception) -> "Message":
+    def failed_batch(self, batch: int, worker: int, error: Exception) -> Message:
         return batch, (super().failed_batch(batch, worker, error)[1], worker, None)
 
-    def error_in(self, message: "Message") -> "Optional[Tuple[type, str]]":
+    def error_in(self, message: Message) -> Optional[Tuple[type, str]]:
         has_batch = self.is_task(message) and type(message[1]) is tuple
         return super().error_in(message[1][:1]) if has_batch else None
 
-    def indices(self, task: "Any") -> "Any":
+    def indices(self, task: Any) -> Any:
         return task[0]
 
-    def with_indices(self, task: "Any", indices: object) -> object:
+    def with_indices(self, task: Any, indices: object) -> object:
         return (indices, *task[1:])
 
 
-def next_data(site: "Site") -> object:
+def next_data(site: Site) -> object:
     """Remember the checkpoint from before each batch, for `state_dict`."""
 
-    def _next_data(self: "Any") -> object:
+    def _next_data(self: Any) -> object:
         self._torchfix_before = self._snapshot, self._num_yielded, self._finished
         return site.bind(self)()
 
     return site.method(_next_data)
 
 
-def state_dict(site: "Site") -> object:
+def state_dict(site: Site) -> object:
     """A checkpoint must not count a batch that an interrupt has kept the program from getting."""
     from .._caller.state import NOTHING, state_of
 
-    def state_dict(self: "Any") -> object:
+    def state_dict(self: Any) -> object:
         now, state = (self._snapshot, self._num_yielded, self._finished), state_of(self)
         try:
             if state is not None and state.kept is not NOTHING:

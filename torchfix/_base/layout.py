@@ -1,35 +1,28 @@
-"""What an adapter must say about a framework.
+"""What an adapter must say about a framework."""
 
-This is loaded when the framework is imported, so it does not import `typing`.
-"""
+from types import CodeType, MethodType, ModuleType
+from typing import TYPE_CHECKING, Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
-from types import CodeType
+from .protocols import Message, ProcessContext
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import MethodType, ModuleType
-    from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
-
     from .config import Config
-    from .protocols import Message, ProcessContext
 
-    SampleProbe = Callable[[], Tuple[bool, Sequence[MethodType]]]
-    Builder = Callable[["Construction", ProcessContext, Config], None]
+SampleProbe = Callable[[], Tuple[bool, Sequence[MethodType]]]
+Builder = Callable[["Construction", ProcessContext, "Config"], None]
 
 
-class Construction:
+class Construction(NamedTuple):
     """One call of the constructor that starts a framework's workers."""
 
-    def __init__(
-        self, module: "ModuleType", instance: object, init: "Any", args: "Any", kwargs: "Any"
-    ) -> None:
-        self.module, self.instance = module, instance
-        self.init: "Callable[..., None]" = init.__get__(instance)
-        self.args: "Sequence[Any]" = args
-        self.kwargs: "Dict[str, Any]" = kwargs
+    module: ModuleType
+    instance: object
+    init: Callable[..., None]  # It is bound to that instance.
+    args: Sequence[Any]
+    kwargs: Dict[str, Any]
 
     @property
-    def loader(self) -> "Any":
+    def loader(self) -> Any:
         return self.args[0] if self.args else self.kwargs.get("loader")
 
 
@@ -40,27 +33,27 @@ class Layout:
     gate = ""  # the class whose constructor starts the workers
     is_pooled = False  # whether that is a loader with a `multiprocessing.Pool`, not an iterator
 
-    context_global: "Optional[str]" = None  # without it, the loader has `multiprocessing_context`
+    context_global: Optional[str] = None  # without it, the loader has `multiprocessing_context`
     default_context = "multiprocessing"
-    pin_loop: "Optional[str]" = None  # its first two arguments are its input and its output
-    register_pids: "Optional[str]" = None  # gives the started workers to the SIGCHLD handler
-    also_needs: "Sequence[str]" = ()  # further names that the table of patches has for it
+    pin_loop: Optional[str] = None  # its first two arguments are its input and its output
+    register_pids: Optional[str] = None  # gives the started workers to the SIGCHLD handler
+    also_needs: Sequence[str] = ()  # further names that the table of patches has for it
 
     # The iterator's methods and attributes.
     shutdown = "_shutdown_workers"
-    reset: "Optional[str]" = None
+    reset: Optional[str] = None
     data_queue = shutdown_flag = pin_thread = ""
-    pids_flag: "Optional[str]" = None
-    pin_flag: "Optional[str]" = None  # says whether a pin thread will run; without it, one does
+    pids_flag: Optional[str] = None
+    pin_flag: Optional[str] = None  # says whether a pin thread will run; without it, one does
 
     # The worker.
     worker_loop = ""
-    worker_arguments: "Sequence[str]" = ()  # how the names of its first arguments begin
+    worker_arguments: Sequence[str] = ()  # how the names of its first arguments begin
     task_argument = "index_queue"
-    native_handlers: "Optional[Tuple[str, str]]" = None  # module and name of what installs them
-    stop_message: "Message" = None
+    native_handlers: Optional[Tuple[str, str]] = None  # module and name of what installs them
+    stop_message: Message = None
 
-    def load(self) -> "Builder":
+    def load(self) -> Builder:
         """Import and return the function that runs the constructor with workers of ours."""
         raise NotImplementedError
 
@@ -69,10 +62,10 @@ class Layout:
         return self.name.partition("-")[0]
 
     @property
-    def iterator(self) -> "Optional[str]":
+    def iterator(self) -> Optional[str]:
         return None if self.is_pooled else self.gate
 
-    def mismatch(self, module: "ModuleType") -> "Optional[str]":
+    def mismatch(self, module: ModuleType) -> Optional[str]:
         """Why the module does not have this layout, or None if it does."""
         methods = () if self.is_pooled else ("__next__", self.shutdown, "__del__")
         names = (self.gate, *(f"{self.gate}.{name}" for name in methods), self.context_global)
@@ -93,7 +86,7 @@ class Layout:
             return f"{self.worker_loop} does not take ({', '.join(expected)}, ...)"
         return None
 
-    def constructor_names(self) -> "Sequence[str]":
+    def constructor_names(self) -> Sequence[str]:
         names = ("Process", self.data_queue, self.shutdown_flag, self.pin_thread, self.pids_flag)
         return [*filter(None, names), self.context_global or "multiprocessing_context"]
 
@@ -102,18 +95,18 @@ class Layout:
     def worker_count(self, call: Construction) -> int:
         return getattr(call.loader, "num_workers", 0)
 
-    def starts_workers_at_once(self, loader: "Any") -> bool:
+    def starts_workers_at_once(self, loader: Any) -> bool:
         """Whether the constructor runs nothing that can block before it starts a worker."""
         return False
 
-    def restart_arguments(self, loader: object) -> "Sequence[object]":
+    def restart_arguments(self, loader: object) -> Sequence[object]:
         """The constructor's arguments, to give a persistent iterator new workers."""
         return (loader,)
 
-    def skip_exit_hook(self, iterator: "Any") -> None:
+    def skip_exit_hook(self, iterator: Any) -> None:
         """Called before the constructor, if the framework's exit hook would only repeat ours."""
 
-    def pins(self, iterator: "Any") -> bool:
+    def pins(self, iterator: Any) -> bool:
         """Whether a pin thread will run. This and the next two are asked at the first worker."""
         return self.pin_flag is None or bool(getattr(iterator, self.pin_flag, False))
 
@@ -123,7 +116,7 @@ class Layout:
     def is_in_order(self, iterator: object) -> bool:
         return bool(getattr(iterator, "_in_order", True))
 
-    def after_init(self, iterator: "Any") -> None:
+    def after_init(self, iterator: Any) -> None:
         pass
 
     # The end of the workers.
@@ -144,31 +137,31 @@ class Layout:
 
     # Messages and errors.
 
-    def is_task(self, message: "Message") -> bool:
+    def is_task(self, message: Message) -> bool:
         """Whether this is a batch's number with its task or its result."""
         return type(message) is tuple and len(message) == 2 and type(message[0]) is int
 
-    def is_resume(self, message: "Message") -> bool:
+    def is_resume(self, message: Message) -> bool:
         """Whether this asks a persistent worker for a new epoch, or acknowledges that."""
         return type(message).__name__ == "_ResumeIteration"
 
-    def indices(self, task: "Any") -> "Any":
+    def indices(self, task: Any) -> Any:
         return task
 
-    def with_indices(self, task: "Any", indices: "List[object]") -> object:
+    def with_indices(self, task: Any, indices: List[object]) -> object:
         return indices
 
-    def failed_batch(self, batch: int, worker: int, error: Exception) -> "Message":
+    def failed_batch(self, batch: int, worker: int, error: Exception) -> Message:
         """A worker's message that has `next()` raise this in that batch's turn, if there is one."""
 
-    def error_in(self, message: "Message") -> "Optional[Tuple[type, str]]":
+    def error_in(self, message: Message) -> Optional[Tuple[type, str]]:
         """The type and text of the dataset's error, if that is what a worker's message holds."""
         return None
 
     def is_timeout(self, error: BaseException) -> bool:
         return False
 
-    def rank(self) -> "Optional[int]":
+    def rank(self) -> Optional[int]:
         return None
 
     # The worker.
@@ -176,11 +169,11 @@ class Layout:
     def is_dataset(self, thing: object) -> bool:
         return any(base.__name__ == "Dataset" for base in type(thing).__mro__)
 
-    def is_quick_tensor(self, thing: "Any") -> bool:
+    def is_quick_tensor(self, thing: Any) -> bool:
         """Whether this is a plain tensor that pickles with little or no copying."""
         return False
 
-    def sample_probe(self, args: "Sequence[Any]") -> "SampleProbe":
+    def sample_probe(self, args: Sequence[Any]) -> SampleProbe:
         """From the worker loop's arguments, a function to call after `worker_init_fn`.
 
         It says where the framework's own code loops over a batch's samples: whether the worker's
@@ -189,7 +182,7 @@ class Layout:
         return lambda: (True, ())
 
 
-def locate(owner: object, dotted: str) -> "Tuple[object, str]":
+def locate(owner: object, dotted: str) -> Tuple[object, str]:
     """The object that has the last part of a dotted name, and that part."""
     *path, name = dotted.split(".")
     for step in path:
@@ -197,13 +190,13 @@ def locate(owner: object, dotted: str) -> "Tuple[object, str]":
     return owner, name
 
 
-def code_of(function: object) -> "Optional[CodeType]":
+def code_of(function: object) -> Optional[CodeType]:
     while hasattr(function, "__wrapped__"):  # A profiler or a tracer may have patched it.
         function = function.__wrapped__
     return getattr(function, "__code__", None)
 
 
-def names_in(code: "Optional[CodeType]") -> "List[str]":
+def names_in(code: Optional[CodeType]) -> List[str]:
     """The names that it uses, also in comprehensions, where torch 0.4 makes its processes."""
     if not isinstance(code, CodeType):
         return []

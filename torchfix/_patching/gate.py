@@ -7,32 +7,28 @@ passes the gate loads the fixes and wrapt, and applies the other patches. So `im
 
 import sys
 from _thread import RLock
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Dict, Optional
 
 from .. import _adapters
 from .._base import settings
-from .._base.deferral import deferral
-from .._base.layout import Construction
+from .._base.layout import Construction, Layout
+from .._base.patch import Site
 from . import patches, table
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import ModuleType
-    from typing import Any, Dict, Optional
-
-    from .._base.layout import Layout
-    from .._base.patch import Site
     from .._caller.iterators import Constructor
 
 
 class Target:
     """One framework that the program has imported."""
 
-    def __init__(self, name: str, module: "ModuleType") -> None:
+    def __init__(self, name: str, module: ModuleType) -> None:
         self.name, self.module = name, module
         self.version = str(getattr(sys.modules[name], "__version__", "unknown"))
-        self.layout: "Optional[Layout]" = None
-        self.problem: "Optional[str]" = None  # why it stays stock
-        self.constructor: "Optional[Constructor]" = None  # once the fixes are loaded
+        self.layout: Optional[Layout] = None
+        self.problem: Optional[str] = None  # why it stays stock
+        self.constructor: Optional["Constructor"] = None  # once the fixes are loaded
 
     def install_gate(self) -> None:
         try:
@@ -68,11 +64,11 @@ class Target:
 
 
 DYNAMO = "torch._dynamo"
-targets: "Dict[str, Target]" = {}
+targets: Dict[str, Target] = {}
 _lock = RLock()
 
 
-def attach(name: str, module: "ModuleType") -> None:
+def attach(name: str, module: ModuleType) -> None:
     with _lock:
         if name not in targets or targets[name].module is not module:
             targets[name] = Target(name, module)
@@ -90,7 +86,7 @@ def detach_all() -> None:
             methods.keep_for_running(patches.methods_for)
 
 
-def obstacle() -> "Optional[str]":
+def obstacle() -> Optional[str]:
     """Why new loaders stay stock although their framework is patched."""
     # Our waits would block the hub, and our threads, as greenlets, would run on in forked workers.
     for name, record in (("gevent.monkey", "saved"), ("eventlet.patcher", "already_patched")):
@@ -106,11 +102,13 @@ def hide_from_dynamo() -> None:
         dynamo.skip_our_code()
 
 
-def gate(site: "Site") -> object:
+def gate(site: Site) -> object:
+    from .._base.deferral import deferral  # `status()` has no need of this, or of ctypes.
+
     layout, target = site.layout, targets[site.layout.framework]
 
-    def __init__(self: object, *args: "Any", **kwargs: "Any") -> None:
-        call = Construction(target.module, self, site.original, args, kwargs)
+    def __init__(self: object, *args: Any, **kwargs: Any) -> None:
+        call = Construction(target.module, self, site.bind(self), args, kwargs)
         is_open = targets.get(target.name) is target and not target.problem
         if not is_open or layout.worker_count(call) <= 0 or obstacle():
             return call.init(*args, **kwargs)
@@ -131,7 +129,7 @@ def gate(site: "Site") -> object:
     return site.method(__init__)
 
 
-def finalizer(site: "Site") -> object:
+def finalizer(site: Site) -> object:
     """The original fails on an object whose constructor was interrupted before it got going."""
 
     def __del__(self: object) -> None:

@@ -4,23 +4,18 @@ import os
 import sys
 from functools import lru_cache
 from importlib import import_module
+from types import ModuleType
+from typing import Callable, Dict, Iterator, List, Optional, Tuple
 
-from .._base.layout import locate
+from .._base.layout import Layout, locate
 from .._base.patch import Site
 from . import table
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from types import ModuleType
-    from typing import Callable, Dict, Iterator, List, Optional, Tuple
-
-    from .._base.layout import Layout
-
 _PACKAGE = __name__.partition(".")[0]
-applied: "List[Tuple[table.Row, Site, object]]" = []  # each with its replacement, oldest first
+applied: List[Tuple[table.Row, Site, object]] = []  # each with its replacement, oldest first
 
 
-def apply(when: str, layout: "Layout", module: "ModuleType") -> None:
+def apply(when: str, layout: Layout, module: ModuleType) -> None:
     made = []
     for row, name in _rows(when, layout):
         place, _, dotted = name.rpartition(":")
@@ -46,7 +41,7 @@ def undo() -> None:
                 setattr(site.owner, site.name, site.original)
 
 
-def methods_for(layout: "Layout", subclass: type) -> "Dict[str, object]":
+def methods_for(layout: Layout, subclass: type) -> Dict[str, object]:
     """The iterator's rows, made for a subclass of the framework's class."""
     rows = (each for each in _rows(table.LOAD, layout) if each[0].name.startswith("{iterator}."))
     sites = ((row, Site(layout, subclass, name.partition(".")[2])) for row, name in rows)
@@ -55,13 +50,13 @@ def methods_for(layout: "Layout", subclass: type) -> "Dict[str, object]":
 
 
 @lru_cache(maxsize=None)  # A program's tests may later take our modules out of `sys.modules`.
-def maker(row: table.Row) -> "Callable[[Site], object]":
+def maker(row: table.Row) -> Callable[[Site], object]:
     module, _, name = row.made_by.partition(":")
-    make: "Callable[[Site], object]" = getattr(_module(f"{_PACKAGE}.{module}"), name)
+    make: Callable[[Site], object] = getattr(_module(f"{_PACKAGE}.{module}"), name)
     return make
 
 
-def _rows(when: str, layout: "Layout") -> "Iterator[Tuple[table.Row, str]]":
+def _rows(when: str, layout: Layout) -> Iterator[Tuple[table.Row, str]]:
     for row in table.ROWS:
         if row.when == when and (layout.name.startswith(row.only) or row.only == os.name):
             parts = [_fill(part, layout) for part in row.name.split(".")]
@@ -69,7 +64,7 @@ def _rows(when: str, layout: "Layout") -> "Iterator[Tuple[table.Row, str]]":
                 yield row, ".".join(filter(None, parts))
 
 
-def _fill(part: str, layout: "Layout") -> "Optional[str]":
+def _fill(part: str, layout: Layout) -> Optional[str]:
     return getattr(layout, part.strip("{}")) if part.startswith("{") else part
 
 
@@ -78,5 +73,5 @@ def _make(row: table.Row, site: Site) -> object:
     return maker(row)(site) if is_there else None
 
 
-def _module(name: str) -> "ModuleType":
+def _module(name: str) -> ModuleType:
     return sys.modules.get(name) or import_module(name)  # The latter can swallow a Ctrl-C.

@@ -2,9 +2,10 @@
 
 import os
 from queue import Empty
-from typing import TYPE_CHECKING, Any, Callable, List, Optional
+from typing import Any, Callable, List, Optional
 
 from .._base import processes
+from .._base.layout import SampleProbe
 from .._base.protocols import Message
 from .._channel import status
 from .._channel.failures import Failure
@@ -14,9 +15,6 @@ from .._channel.sender import Sender
 from .._channel.status import Status
 from . import handlers, samples
 from .handlers import WorkerExit
-
-if TYPE_CHECKING:
-    from .._base.layout import SampleProbe
 
 _TORCHS_TIMEOUT = 5.0
 _NONE = type(None)
@@ -94,10 +92,10 @@ class Results:
 
 
 class Tasks:
-    def __init__(self, link: Link, words: Status, results: Results, probe: "SampleProbe") -> None:
+    def __init__(self, link: Link, words: Status, results: Results, probe: SampleProbe) -> None:
         self._link, self._layout, self._status = link, link.config.layout, words
         self._results, self._receiver = results, Receiver(link.channel)
-        self._probe: Optional["SampleProbe"] = probe
+        self._probe: Optional[SampleProbe] = probe
         self._poll: Optional[processes.Poll] = None
         self._is_by_sample = False
 

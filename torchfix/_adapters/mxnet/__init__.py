@@ -1,13 +1,9 @@
 """MXNet Gluon's layouts. Its iterator has one name in all, so only attributes tell them apart."""
 
-from ..._base.layout import Construction, Layout
+from typing import Any, Sequence
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, Sequence
-
-    from ..._base.layout import Builder
-    from ..._base.protocols import Message
+from ..._base.layout import Builder, Construction, Layout
+from ..._base.protocols import Message
 
 
 class Gluon13(Layout):
@@ -24,7 +20,7 @@ class Gluon13(Layout):
     worker_arguments, task_argument = ("dataset", "key_queue", "data_queue"), "key_queue"
     stop_message = (None, None)
 
-    def load(self) -> "Builder":
+    def load(self) -> Builder:
         from .queues import build
 
         return build
@@ -43,26 +39,26 @@ class Gluon14(Layout):
     worker_loop = "_worker_fn"
     worker_arguments = ("samples", "batchify_fn")
 
-    def load(self) -> "Builder":
+    def load(self) -> Builder:
         from .pool import build
 
         return build
 
-    def constructor_names(self) -> "Sequence[str]":
+    def constructor_names(self) -> Sequence[str]:
         return "multiprocessing", "Pool", "_worker_pool"
 
     def worker_count(self, call: Construction) -> int:
         return (call.args[7] if len(call.args) > 7 else call.kwargs.get("num_workers")) or 0
 
-    def failed_batch(self, batch: int, worker: int, error: Exception) -> "Message":
+    def failed_batch(self, batch: int, worker: int, error: Exception) -> Message:
         from .pool import ERROR
 
         return batch, (ERROR, error)
 
-    def indices(self, task: "Any") -> "Any":
+    def indices(self, task: Any) -> Any:
         return task[1][0]
 
-    def with_indices(self, task: "Any", indices: object) -> object:
+    def with_indices(self, task: Any, indices: object) -> object:
         function, (_, *others) = task
         return function, (indices, *others)
 
