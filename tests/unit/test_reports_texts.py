@@ -1,0 +1,100 @@
+"""The texts of stall reports and of dead workers' errors."""
+
+import signal
+
+import pytest
+
+from torchfix._channel import status
+from torchfix._reports import death, stall
+from torchfix._reports.death import Death, Evidence
+from torchfix._reports.facts import Owed, Worker
+
+STACK = (("data.py", 3, "__getitem__"),)
+LOADING = Worker(1, 101, status.LOADING, 5, 1, [10, 11], system_state="S", stack=STACK)
+OWED = [Owed(4, 0, [8, 9]), Owed(5, 1, [10, 11])]
+
+
+def idle(number):
+    return Worker(number, 100 + number, status.IDLE, system_state="S")
+
+
+def test_a_stall_names_the_busy_worker_first_and_groups_the_others():
+    assert stall.describe([idle(0), LOADING, idle(2), idle(3)], OWED, False, "fork") == [
+        "  Worker 1 (pid 101) owes batch 5, of sample indices [10, 11]. "
+        "It is loading sample 11 of batch 5.",
+        "  Worker 1 (pid 101) is asleep:",
+        '    File "data.py", line 3, in __getitem__',
+        "  Workers 0, 2-3 are idle.",
+        "  If loading is just this slow, raise TORCHFIX_STALL_SECONDS.",
+    ]
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_lock_is_blamed_on_fork_only_under_fork(method):
+    lines = stall.describe([LOADING._replace(waits_on_lock=True)], OWED, False, method)
+    assert ("TORCHFIX_START_METHOD=spawn" in lines[-1]) == (method == "fork")
+
+
+def test_a_worker_in_a_debugger_is_no_stall():
+    assert stall.describe([LOADING._replace(system_state="t")], OWED, False, "fork") == []
+
+
+def test_a_report_on_many_workers_stays_short():
+    workers = [LOADING._replace(number=n, stack=(("data.py", n, "f"),)) for n in range(64)]
+    lines = stall.describe(workers, OWED, False, "fork")
+    assert len(lines) == 11 and lines[-2] == "  Workers 4-63 are elsewhere."
+
+
+@pytest.mark.parametrize(
+    "changes, text",
+    [
+        ({"position": -1}, "batch 5, of sample indices [10, 11]"),
+        ({"position": -1, "indices": ["key"]}, "sample 'key' of batch 5"),
+        ({"indices": [None, None]}, "batch 5"),
+    ],
+)
+def test_what_a_worker_has_in_hand(changes, text):
+    assert LOADING._replace(**changes).in_hand == text
+
+
+def test_only_lost_work_is_named_at_the_end_of_the_grace():
+    assert stall.cut_short(LOADING, False) == [
+        "  Worker 1 (pid 101) was loading sample 11 of batch 5."
+    ]
+    assert stall.cut_short(idle(0), False) == stall.cut_short(LOADING, True) == []
+
+
+@pytest.mark.parametrize(
+    "facts, how",
+    [
+        (Death(7, -signal.SIGKILL), "is killed by signal: Killed"),
+        (Death(7, 0, order=signal.SIGKILL), "is killed by signal: Killed"),
+        (Death(7, 3), "exited unexpectedly with exit code 3"),
+        (Death(7, None), "exited unexpectedly, and something else took its exit status"),
+    ],
+)
+def test_a_death_has_both_of_torchs_texts(facts, how):
+    text = death.headline(facts)
+    assert text.startswith(f"DataLoader worker (pid 7) {how}")
+    assert text.endswith(". DataLoader worker (pid(s) 7) exited unexpectedly")
+
+
+@pytest.mark.parametrize(
+    "code, state, evidence, cause",
+    [
+        (-signal.SIGKILL, status.LOADING, Evidence(oom_kills=(0, 1)), "cause: out of memory"),
+        (-signal.SIGKILL, status.LOADING, Evidence(oom_kills=(1, 1)), "another process"),
+        (-signal.SIGKILL, status.LOADING, Evidence(), "cannot be read here"),
+        (-signal.SIGBUS, status.LOADING, Evidence(shared_memory=(64, 60, 4)), "--shm-size"),
+        (-signal.SIGBUS, status.LOADING, Evidence(shared_memory=(9e9, 0, 9e9)), "a mapped file"),
+        (-signal.SIGSEGV, status.LOADING, Evidence(dump="Fatal Python error"), "native code"),
+        (1, status.STARTING, Evidence("spawn", True), "spawn (see TORCHFIX_START_METHOD)"),
+    ],
+)
+def test_the_likely_cause_of_a_death(code, state, evidence, cause):
+    assert cause in death.explain(Death(7, code), LOADING._replace(state=state), evidence)[1]
+
+
+def test_no_cause_is_made_up():
+    lines = death.explain(Death(7, 1), LOADING, Evidence())
+    assert lines == ["worker 1 was loading sample 11 of batch 5."]

@@ -1,0 +1,43 @@
+"""When a stall is reported."""
+
+import pytest
+
+from torchfix._base import clock
+from torchfix._group.group import Call
+from torchfix._supervisor.stall_clock import StallClock
+
+
+@pytest.fixture
+def reports(monkeypatch):
+    """The wait that each report states, when the supervisor looks at these times."""
+
+    def reports(times, threshold=8, paused=(), new_calls=()):
+        now, found = [0], []
+        monkeypatch.setattr(clock, "now", lambda: now[0])
+        stall_clock, call = StallClock(threshold, lambda call: now[0] in paused), Call()
+        for now[0] in times:
+            call = Call() if now[0] in new_calls else call
+            stall_clock.look(call, lambda call, waited: found.append((now[0], waited)))
+        return found
+
+    return reports
+
+
+def test_at_the_threshold_and_each_time_that_the_wait_has_doubled(reports):
+    assert reports(range(40)) == [(8, 8), (16, 16), (32, 32)]
+
+
+def test_never_with_a_threshold_of_zero(reports):
+    assert reports(range(40), threshold=0) == []
+
+
+def test_each_call_starts_from_zero(reports):
+    assert reports(range(22), new_calls=(6, 12)) == [(20, 8)]
+
+
+def test_time_in_a_debugger_does_not_count(reports):
+    assert reports(range(20), paused=range(3, 13)) == [(18, 8)]
+
+
+def test_time_for_which_the_whole_job_was_stopped_does_not_count(reports):
+    assert reports([*range(4), *range(500, 510)]) == [(505, 8)]
