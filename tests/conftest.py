@@ -37,7 +37,8 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--without-fixes"):
         Job.patience = 4.0
-        items[:] = [item for item in items if item.get_closest_marker("fix")]
+        marked = ((item, item.get_closest_marker("fix")) for item in items)
+        items[:] = [item for item, fix in marked if fix and fix.kwargs.get("only_if", True)]
         for item in items:
             item.add_marker(pytest.mark.xfail(reason="its fix is off", strict=True))
     for item in items:

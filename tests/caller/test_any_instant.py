@@ -64,6 +64,7 @@ def interrupt_at_new_line(action, done):
 
 
 def trial(phase, options, done):
+    signal.alarm(60)  # One trial that hangs ends the job, long before the limit for all of them.
     batches, held, seen = loader(Samples(7), worker_init_fn=None, **options), [], []
 
     def step():
@@ -85,17 +86,16 @@ def trial(phase, options, done):
 
 
 @pytest.mark.once
-@fix("interrupts")
 @job(600)
 @pytest.mark.parametrize(
     "phase, options",
     [
-        ("iter", {"pin_memory": True}),
-        ("next", {}),
-        ("next", {"pin_memory": True}),
-        ("end", {}),
-        ("drop", {"pin_memory": True}),
-        pytest.param("reset", {"persistent_workers": True}, marks=persistent),
+        pytest.param("iter", {"pin_memory": True}, marks=fix("interrupts")),
+        pytest.param("next", {}, marks=fix("interrupts")),
+        pytest.param("next", {"pin_memory": True}, marks=fix("interrupts")),
+        pytest.param("end", {}, marks=fix("1")),
+        pytest.param("drop", {"pin_memory": True}, marks=fix("1")),
+        pytest.param("reset", {"persistent_workers": True}, marks=[fix("interrupts"), persistent]),
     ],
 )
 def test_sigint_at_each_line_in_turn(phase, options):

@@ -67,9 +67,8 @@ def start_slowly(large):
 
 
 @pytest.mark.once
-@fix("worker")
 @pytest.mark.parametrize("large", [False, True])
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", [pytest.param("spawn", marks=fix("worker")), "forkserver"])
 def test_ctrl_c_while_a_worker_starts(launch, method, large):
     job = launch(start_slowly, large, start_method=method, **LONG_GRACE)
     job.wait_for("starting")

@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import (
     PROMPT,
+    RELEASE,
     all_gone,
     allow,
     fix,
@@ -54,7 +55,6 @@ def test_pytorch_23646_nothing_is_pinned_after_shutdown():
     assert said("pinning") == 1
 
 
-@fix("pin_loop")
 @job(TORCHFIX_GRACE_SECONDS="600")
 def test_the_pin_thread_stops_before_the_workers_do():
     batches = iter(pinned(Samples(work=parts.blocked_in_native_code)))
@@ -83,7 +83,7 @@ def test_a_worker_killed_halfway_through_a_message_is_one_error():
 
 
 @persistent
-@fix("pin_loop")
+@fix("pin_loop", only_if=RELEASE == (1, 7))
 @job
 def test_pinned_persistent_workers_run_epochs_and_exit():
     KEPT.append(pinned(Samples(8), persistent_workers=True))

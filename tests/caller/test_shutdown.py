@@ -339,7 +339,7 @@ def collects_garbage(index):
     gc.collect()
 
 
-@fix("shutdown")
+@fix("1")
 @job(start_method="fork")
 def test_an_iterator_that_a_worker_inherits_is_inert():
     gc.disable()
