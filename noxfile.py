@@ -22,6 +22,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each job would compile tor
 if "PIP_FIND_LINKS" in os.environ:
     os.environ.setdefault("UV_FIND_LINKS", os.environ["PIP_FIND_LINKS"])
 
+LINTERS = ("ruff==0.17.8", "mypy==2.5.0")
 ROWS = matrix.runnable()
 FRAMEWORKS = matrix.load()["frameworks"]
 
@@ -109,9 +110,23 @@ def demo(session: nox.Session) -> None:
 
 
 @nox.session
+def unit(session: nox.Session) -> None:
+    """Run the tests that need neither torch nor a job. Arguments go to pytest."""
+    session.install("wrapt", "pytest")
+    session.run("pytest", "tests/unit", *session.posargs, env={"PYTHONPATH": str(matrix.ROOT)})
+
+
+@nox.session(default=False)
+def misspell(session: nox.Session) -> None:
+    """Measure how many misspelt attributes mypy notices."""
+    session.install(*LINTERS)
+    session.run("python", "tools/misspell.py")
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """ruff on all code, and mypy on the source."""
-    session.install("ruff", "mypy")
+    session.install(*LINTERS)
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
