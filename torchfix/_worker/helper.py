@@ -5,7 +5,7 @@ import faulthandler
 import os
 import signal
 from contextlib import suppress
-from typing import List
+from multiprocessing import connection
 
 from .._base import processes, signals
 from .._channel import control
@@ -32,9 +32,9 @@ def start(link: Link, words: Status) -> None:
 def _serve(link: Link, words: Status, main: int, started: _thread.LockType) -> None:
     started.release()
     words.helper = processes.thread_id()
-    lifelines: List[processes.Source] = [link.lifeline] if link.config.fixes.worker else []
+    lifelines = [link.lifeline] if link.config.fixes.worker else []
     with suppress(OSError, ValueError):
-        while link.lifeline not in processes.readable([link.control, *lifelines], None):
+        while link.lifeline not in connection.wait([link.control, *lifelines]):
             requests = link.control.recv(64)
             if not requests:
                 break
@@ -46,5 +46,5 @@ def _serve(link: Link, words: Status, main: int, started: _thread.LockType) -> N
                 words.pings += 1
             if control.ASK_UNWIND in requests:
                 signals.send_to_thread(main, signal.SIGINT)
-    if lifelines and processes.readable(lifelines, 1):
+    if lifelines and connection.wait(lifelines, 1):
         os._exit(1)
