@@ -2,6 +2,7 @@
 
 import gc
 import os
+import random
 import resource
 import signal
 import statistics
@@ -165,7 +166,15 @@ def start(workers: int) -> None:
     say("value", now() - begin)
 
 
+def _shift_collector() -> List[List[None]]:
+    """Jobs are forks of one process, so all would be equally near a pass of the collector. A pass
+    that falls inside a new worker copies pages, and would then be in every round or in none."""
+    young, middle, _ = gc.get_threshold()
+    return [[] for _ in range(random.SystemRandom().randrange(young * (middle + 2)))]
+
+
 def first_batch(workers: int) -> None:
+    _kept = _shift_collector()
     list(loader(Samples(1)))
     times = []
     for _ in range(5):
@@ -264,6 +273,7 @@ def _settled_workers(batches: Any) -> List[int]:
 
 
 def worker_memory() -> None:
+    _kept = _shift_collector()
     batches = iter(loader(Samples(), num_workers=4))
     say("value", statistics.mean(map(_private_bytes, _settled_workers(batches))))
 
