@@ -14,6 +14,8 @@ import pytest
 
 pytestmark = pytest.mark.once
 ROOT = Path(__file__).resolve().parents[2]
+# Another run of the tests may be writing to a `__pycache__` while we copy.
+NOT_SOURCE = shutil.ignore_patterns(".*", "build", "dist", "__pycache__")
 COMMAND = (sys.executable, "-m", "_torchfix_entry")
 IS_ON = "import sys; print('torchfix' in sys.modules)"
 # As format 1 stored them. Later releases must go on recognising these bytes.
@@ -62,7 +64,7 @@ class Scratch:
 @pytest.fixture
 def env(tmp_path):
     scratch = Scratch(tmp_path / "env")
-    shutil.copytree(str(ROOT / "torchfix"), str(scratch.site / "torchfix"))
+    shutil.copytree(str(ROOT / "torchfix"), str(scratch.site / "torchfix"), ignore=NOT_SOURCE)
     shutil.copy(str(ROOT / "_torchfix_entry.py"), str(scratch.site))
     if run(scratch.python, "-c", "import sys; print('sitecustomize' in sys.modules)") == "True\n":
         (scratch.site / "shadow.pth").write_text(  # Debian's Python has one of its own
@@ -182,7 +184,7 @@ def test_doctor_fails_if_a_patched_experiment_does(execute):
 
 def test_the_sdist_installs_outside_the_checkout_and_runs_doctor(tmp_path):
     source, scratch = tmp_path / "source", Scratch(tmp_path / "env")
-    shutil.copytree(str(ROOT), str(source), ignore=shutil.ignore_patterns(".*", "build", "dist"))
+    shutil.copytree(str(ROOT), str(source), ignore=NOT_SOURCE)
     run(sys.executable, "setup.py", "-q", "sdist", cwd=source)
     (scratch.site / "borrowed.pth").write_text("\n".join(site.getsitepackages()))  # torch and pip
     (sdist,) = (source / "dist").iterdir()

@@ -9,7 +9,18 @@ import time
 from contextlib import suppress
 
 import pytest
-from support import ITERATOR, MODULE, RELEASE, indices, parity, persistent, said, take, until
+from support import (
+    ITERATOR,
+    MODULE,
+    RELEASE,
+    all_gone,
+    indices,
+    parity,
+    persistent,
+    said,
+    take,
+    until,
+)
 
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader, say
@@ -123,6 +134,8 @@ def test_a_spawned_workers_files_are_flushed_after_ctrl_c():
         del batches
     with open("log") as log:
         say(log.read())
+    # Stock's feeder thread frees a queue's semaphores. If the exit cuts that short, Python warns.
+    all_gone()
 
 
 @parity
