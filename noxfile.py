@@ -60,9 +60,9 @@ def measure(session: nox.Session, row: str) -> Dict[str, Any]:
 
 def add_sessions(row: str) -> None:
     python = interpreter(row)
-    ci, benched = ([tag] if ROWS[row].get(tag) else [] for tag in ("ci", "bench"))
+    benched = ["bench"] if ROWS[row].get("bench") else []
 
-    @nox.session(name=f"test-{row}", python=python, tags=ci, default=False)
+    @nox.session(name=f"test-{row}", python=python, default=False)
     def test(session: nox.Session) -> None:
         """Run the tests. Arguments go to pytest."""
         install(session, row, "pip", "setuptools", "wheel")

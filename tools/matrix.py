@@ -96,5 +96,7 @@ def generate() -> None:
 if __name__ == "__main__":
     if sys.argv[1:] == ["--jobs"]:  # for GitHub Actions
         print(json.dumps([{"row": n, "python": row["python"]} for n, row in runnable().items()]))
+    elif sys.argv[1:] == ["--ci"]:
+        print(*(name for name, row in runnable().items() if row.get("ci")))
     else:
         generate()
