@@ -79,6 +79,16 @@ def launch(request, launcher, watch):
 
 
 @pytest.fixture
+def can_share_by_file(launch):
+    """In the wheel of torch 1.2.0, torch_shm_manager lacks a library and cannot start."""
+    from support import share_one_tensor  # This imports torch, which the unit tests do without.
+
+    probe = launch(share_one_tensor, TORCHFIX_DISABLE="1")
+    probe.until(lambda: probe.status is not None, "exit")
+    return "error executing torch_shm_manager" not in probe.stderr
+
+
+@pytest.fixture
 def execute(watch):
     """Run a command as a job, with the checkout importable."""
     root = str(Path(__file__).resolve().parents[1])

@@ -94,6 +94,11 @@ def share_by_file(worker_id):
     parts.announce(worker_id)
 
 
+def share_one_tensor():
+    share_by_file(0)
+    torch.zeros(1).share_memory_()
+
+
 def until(condition, limit=0):
     deadline = time.monotonic() + (limit or Job.patience)
     while not condition():

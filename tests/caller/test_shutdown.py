@@ -308,16 +308,9 @@ def test_mxnet_13537_in_torch_many_loaders_leak_nothing(kind):
     assert usage() == before
 
 
-def share_one_tensor():
-    share_by_file(0)
-    torch.zeros(1).share_memory_()
-
-
 @fix("shutdown")
-def test_break_leaves_no_file_in_shared_memory(launch):
-    probe = launch(share_one_tensor, TORCHFIX_DISABLE="1")
-    probe.until(lambda: probe.status is not None, "exit")
-    if "error executing torch_shm_manager" in probe.stderr:
+def test_break_leaves_no_file_in_shared_memory(launch, can_share_by_file):
+    if not can_share_by_file:
         pytest.skip("this wheel's torch_shm_manager cannot start")
     launch(break_while_sharing_by_file).finish()
 

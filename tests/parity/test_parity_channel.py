@@ -115,7 +115,7 @@ class Random(Samples):
 
 @parity(120)
 @pytest.mark.parametrize("seed", range(2))
-def test_random_batches(seed):
+def test_random_batches(seed, can_share_by_file):
     parts.warnings.simplefilter("ignore")
     parts.allow_pinning()
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -126,7 +126,7 @@ def test_random_batches(seed):
             "pin_memory": rng.random() < 0.2,
             "in_order": rng.random() < 0.7,
             "prefetch_factor": rng.randint(1, 3),
-            "worker_init_fn": share_by_file if rng.random() < 0.2 else None,
+            "worker_init_fn": share_by_file if rng.random() < 0.2 and can_share_by_file else None,
         }
         # The limit decides whether a batch's descriptors wait in the worker or in the socket.
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, rng.choice([4000, 20000])), hard))
