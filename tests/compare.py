@@ -5,28 +5,30 @@ import re
 _BOOKKEEPING = ("main", "worker", "busy")  # lines with a pid, in no fixed order
 # What stock's workers leave in TMPDIR when they end abruptly: a folder, or tempfile's trial file.
 _LITTER = re.compile(r"pymp-.*|\w{8}")
+# Stock torch 1.11 prints this at exit, or does not, as the order of its modules' clean-up has it.
+_NOISE = re.compile(r"Exception ignored in: <function StorageWeakRef.*\n(?:.*\n)+?AttributeError.*")
 
 
 def compare(launch, limit=0, status=0, **env):
-    stock = observe(launch(**{**env, "TORCHFIX_DISABLE": "1"}), limit)
+    stock = observe(launch(**{**env, "TORCHFIX_DISABLE": "1"}), limit, is_stock=True)
     assert stock["status"] == status, "the program does not work on stock torch"
     assert stock["output"], "the program has observed nothing"
     stock["files"] = {n: data for n, data in stock["files"].items() if not _LITTER.fullmatch(n)}
     assert observe(launch(**env), limit) == stock
 
 
-def observe(job, limit):
+def observe(job, limit, is_stock=False):
     job.until(lambda: job.status is not None, "exit", limit)
     job.until(lambda: not job.processes(), "end of the job's other processes", limit)
     lines = [line for line in job.stdout.splitlines() if line.strip()]
     files = (path for path in job.folder.iterdir() if path.name not in ("out", "err"))
+    stderr = _NOISE.sub("", job.stderr) if is_stock else job.stderr
     return {
         "status": job.status,
         "output": [line for line in lines if line.split()[0] not in (*_BOOKKEEPING, "status")],
         # A traceback's frames are indented, and do differ. A warning begins with its caller.
         "errors": [
-            re.sub(r"^\S+:\d+: |0x[0-9a-f]+", "", line)
-            for line in re.findall(r"(?m)^\S.*", job.stderr)
+            re.sub(r"^\S+:\d+: |0x[0-9a-f]+", "", line) for line in re.findall(r"(?m)^\S.*", stderr)
         ],
         "files": {path.name: path.is_file() and path.read_bytes() for path in files},
     }

@@ -155,6 +155,13 @@ def test_a_tensor_that_the_program_shares_is_still_its_own():
     say(dataset.counts.tolist())
 
 
+@parity
+def test_a_queue_of_the_programs_own_carries_a_tensor_and_the_exit_is_quiet():
+    queue = torch.multiprocessing.Queue()
+    queue.put(torch.ones(2))
+    say(queue.get().tolist())
+
+
 def doubled(index):
     return int(index) * 2
 

@@ -152,7 +152,8 @@ class Torch13(Torch12):
             atexit.unregister(iterator._clean_up_worker)
 
     def prepare_exit(self) -> None:
-        # 1.11 prints a traceback for each entry that this cache still has as Python shuts down.
+        # 1.11 prints a traceback for each entry of this cache if Python clears `torch` first at
+        # exit. Importing us can cause that order, even in a program that has no loader.
         if sys.modules["torch"].__version__.startswith("1.11."):
             clear = sys.modules["torch.multiprocessing.reductions"].shared_cache.clear
             atexit.unregister(clear)

@@ -129,7 +129,7 @@ class Layout:
         """Undo `register_pids`, unless that is already done."""
 
     def prepare_exit(self) -> None:
-        """Called in each process that sends or receives batches, perhaps many times."""
+        """Called once the framework is imported, and in each worker. It may be repeated."""
 
     def shares_by_file(self) -> bool:
         """Whether a batch that nobody unpickles leaves files in shared memory."""

@@ -74,7 +74,6 @@ def build(
             if layout.pids_flag:
                 setattr(iterator, layout.pids_flag, False)
             layout.after_init(iterator)
-            layout.prepare_exit()
             instead_of_del = can_skip_del and group.config.fixes.shutdown
             finalizers.stop_when_dropped(iterator, ours.supervisor, instead_of_del)
         else:  # It has failed early, or has started its workers in a way that we do not know.

@@ -33,6 +33,7 @@ class Target:
     def install_gate(self) -> None:
         try:
             self.layout = _adapters.choose(self.name, self.version, self.module)
+            self.layout.prepare_exit()
             patches.apply(table.IMPORT, self.layout, self.module)
         except _adapters.UnknownLayout as error:
             self._give_up(str(error))
