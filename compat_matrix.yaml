@@ -83,22 +83,22 @@ frameworks:
 results:
   torch-1.0.0: {"passed": 122, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-25"}
   torch-1.0.1: {"passed": 285, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-26"}
-  torch-1.1.0: {"passed": 237, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-26"}
-  torch-1.2.0: {"passed": 239, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-26"}
-  torch-1.3.1: {"passed": 124, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-25"}
+  torch-1.1.0: {"passed": 356, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-27"}
+  torch-1.2.0: {"passed": 362, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-27"}
+  torch-1.3.1: {"passed": 368, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-27"}
   torch-1.4.0: {"passed": 124, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-25"}
-  torch-1.5.1: {"passed": 126, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-25"}
+  torch-1.5.1: {"passed": 371, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-27"}
   torch-1.6.0: {"passed": 126, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-25"}
-  torch-1.7.1: {"passed": 258, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-26"}
+  torch-1.7.1: {"passed": 382, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-27"}
   torch-1.8.1: {"passed": 132, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-25"}
   torch-1.9.1: {"passed": 132, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-25"}
-  torch-1.10.2: {"passed": 131, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-25"}
-  torch-1.11.0: {"passed": 133, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-25"}
+  torch-1.10.2: {"passed": 380, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-27"}
+  torch-1.11.0: {"passed": 383, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-27"}
   torch-1.12.1: {"passed": 258, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-26"}
   torch-1.13.1: {"passed": 132, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-25"}
   torch-2.0.1: {"passed": 132, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-25"}
   torch-2.1.2: {"passed": 133, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-25"}
-  torch-2.2.2: {"passed": 263, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-26"}
+  torch-2.2.2: {"passed": 385, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-27"}
   torch-2.3.1: {"passed": 133, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-25"}
   torch-2.4.1: {"passed": 133, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-25"}
   torch-2.5.1: {"passed": 134, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-25"}
@@ -113,6 +113,6 @@ results:
   torch-2.14.1: {"passed": 133, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-25"}
   torch-2.15.0: {"passed": 261, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-26"}
   torch-2.16.0: {"passed": 261, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-26"}
-  mxnet-1.3.1: {"passed": 10, "failed": 0, "date": "2026-12-26"}
-  mxnet-1.4.1: {"passed": 10, "failed": 0, "date": "2026-12-26"}
-  mxnet-1.9.1: {"passed": 10, "failed": 0, "date": "2026-12-26"}
+  mxnet-1.3.1: {"passed": 90, "failed": 0, "date": "2026-12-27"}
+  mxnet-1.4.1: {"passed": 90, "failed": 0, "date": "2026-12-27"}
+  mxnet-1.9.1: {"passed": 90, "failed": 0, "date": "2026-12-27"}
