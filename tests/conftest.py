@@ -88,6 +88,15 @@ def can_share_by_file(launch):
     return "error executing torch_shm_manager" not in probe.stderr
 
 
+@pytest.fixture(scope="session")
+def can_mount(launcher):
+    from support import mount_once
+
+    with launcher(mount_once) as probe:
+        if probe.wait_for("mounted") != "True":
+            pytest.skip("cannot make a private mount here")
+
+
 @pytest.fixture
 def execute(watch):
     """Run a command as a job, with the checkout importable."""

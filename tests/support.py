@@ -4,6 +4,7 @@ import functools
 import inspect
 import multiprocessing
 import os
+import resource
 import signal
 import threading
 import time
@@ -97,6 +98,19 @@ def share_by_file(worker_id):
 def share_one_tensor():
     share_by_file(0)
     torch.zeros(1).share_memory_()
+
+
+def mount_once():
+    say("mounted", parts.mount_shared_memory(1))
+
+
+def small_shm(megabytes=16):
+    """For a job whose test uses the fixture `can_mount`."""
+    assert parts.mount_shared_memory(megabytes)
+
+
+def limit_files(count):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (count, count))
 
 
 def until(condition, limit=0):

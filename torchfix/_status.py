@@ -33,6 +33,7 @@ def collect() -> Status:
     fixes: Dict[str, Switch] = {}
     for name in settings.FIXES:
         why = reason or (None if name in current.fixes else "TORCHFIX_DISABLE names it")
+        why = why or _obstacle(name)
         fixes[name] = {"on": why is None, "reason": why}
     return {
         "enabled": _patching.enabled and bool(current.fixes),
@@ -64,6 +65,23 @@ def _framework(name: str) -> Framework:
         "on": target.problem is None,
         "reason": target.problem,
     }
+
+
+def _obstacle(fix: str) -> Optional[str]:
+    """What this system lacks for a fix that is otherwise on."""
+    from ._channel import files
+    from ._worker import garbage
+
+    if fix == "inherited_garbage":
+        return garbage.obstacle()
+    if fix != "shared_memory":
+        return None
+    layouts = [each.layout for each in gate.targets.values() if each.layout and not each.problem]
+    reasons = [layout.sharing_obstacle() for layout in layouts]
+    if all(reasons):
+        return reasons[0]
+    cause = files.why_no_memory_file()
+    return cause and f"{cause}, so batches need room in /dev/shm. Open files are still spared"
 
 
 def _why_all_off(current: settings.Settings, frameworks: Dict[str, Framework]) -> Optional[str]:

@@ -4,7 +4,6 @@ import array
 import ctypes
 import errno
 import os
-import resource
 import shutil
 import signal
 import socket
@@ -23,6 +22,7 @@ from support import (
     fix,
     indices,
     job,
+    limit_files,
     queue_of,
     results,
     said,
@@ -43,12 +43,6 @@ def of(function, size, **options):
 
 def is_reading(batches):
     return queue_of(batches).get.__self__._current
-
-
-def limit_files(count):
-    resource.setrlimit(
-        resource.RLIMIT_NOFILE, (count, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
-    )
 
 
 def is_writing(worker):

@@ -138,7 +138,7 @@ def test_no_room_for_a_batchs_descriptors_is_named_and_costs_only_that_batch():
     batches = iter(loader(Calls(3, tensors), collate_fn=first, num_workers=1))
     until(lambda: not queue_of(batches).empty())
     before = os.listdir("/proc/self/fd")
-    resource.setrlimit(resource.RLIMIT_NOFILE, (len(before) + 50,) * 2)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(before) + 8,) * 2)
     with pytest.raises(RuntimeError, match="Too many open files.*ulimit -n"):
         next(batches)
     assert os.listdir("/proc/self/fd") == before

@@ -192,4 +192,4 @@ def test_the_sdist_installs_outside_the_checkout_and_runs_doctor(tmp_path):
     assert (scratch.site / "torchfix" / "py.typed").exists()
     assert not (scratch.site / "torch").exists()  # the pinned one was good enough
     assert scratch.start() == "False\n"
-    assert "torchfix passes 6" in run(scratch.python.with_name("torchfix-dataloader"), "doctor")
+    assert "torchfix passes 7" in run(scratch.python.with_name("torchfix-dataloader"), "doctor")

@@ -16,6 +16,7 @@ def namespaces():
     """Each callable or module in the modules and classes that we could have reason to touch."""
     stdlib.missing()  # This imports the modules of multiprocessing.
     prefixes = ("multiprocessing", "torch.utils.data", "torch.multiprocessing", "threading")
+    prefixes += ("torch.storage",)
     names = [name for name in sys.modules if name.startswith(prefixes)]
     owners = [sys.modules[name] for name in (*names, "os", "signal", "_thread", "sys", "torch._C")]
     owners += [each for owner in owners for each in vars(owner).values() if isinstance(each, type)]
@@ -23,7 +24,7 @@ def namespaces():
         (owner, name): value
         for owner in owners
         for name, value in list(vars(owner).items())
-        if callable(value) or isinstance(value, ModuleType)
+        if callable(value) or isinstance(value, (ModuleType, classmethod))
     }
 
 
@@ -65,7 +66,7 @@ def test_in_a_worker():
     list(loader(Samples(1)))
     ours = changed_in_a_worker()
     torchfix.disable()
-    assert {"kill"} < ours - changed_in_a_worker() <= listed(table.WORKER)
+    assert {"kill", "_new_shared"} < ours - changed_in_a_worker() <= listed(table.WORKER)
 
 
 @job(start_method="fork")

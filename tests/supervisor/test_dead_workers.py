@@ -3,15 +3,23 @@
 import ctypes
 import mmap
 import os
-import shutil
 import signal
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import pytest
-from support import PROMPT, all_gone, fix, indices, job, persistent, said, take, until, workers_of
+from support import (
+    PROMPT,
+    all_gone,
+    fix,
+    indices,
+    job,
+    persistent,
+    said,
+    small_shm,
+    take,
+    until,
+    workers_of,
+)
 
 from torchfix._base import processes
 from torchfix._doctor import experiments, parts
@@ -65,21 +73,16 @@ def test_the_error_names_the_sample_and_the_cause(launch, work, words):
     job.finish()
 
 
-@pytest.mark.once
+def die_of_a_full_mount():
+    small_shm(1)
+    die_at_sample_7("fills_shared_memory")
+
+
 @fix("stall_report")
-def test_full_shared_memory_is_named(execute):
-    mount = "mount -t tmpfs -o size=1m none /dev/shm"
-    if not shutil.which("unshare") or subprocess.call(["unshare", "-m", "sh", "-c", mount]):
-        pytest.skip("cannot make a private mount here")
-    code = "import test_dead_workers as t; t.die_at_sample_7('fills_shared_memory')"
-    folders = list(Path(__file__).parents)[:3]
-    job = execute(
-        *("unshare", "-m", "sh", "-c", f'{mount} && exec "$@"', "sh", sys.executable, "-c", code),
-        PYTHONPATH=os.pathsep.join(map(str, folders)),
-    )
-    message = job.wait_for("error")
+def test_full_shared_memory_is_named(launch, can_mount):
+    message = launch(die_of_a_full_mount).wait_for("error")
     assert "Bus error" in message and "Likely cause: out of shared memory" in message
-    assert "/dev/shm is 100% full" in message
+    assert "/dev/shm is 100% full" in message and "Batches do not need it" in message
 
 
 def see_count_rise():

@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -91,8 +92,56 @@ def test_the_report_has_the_workers_stack(launch, work, activity):
     job = launch(wait_on, work, start_method="fork", **SOON)
     job.until(lambda: f"in {work}\n" in job.stderr, "stack")
     assert f"(pid {job.workers[0]}) is {activity}:" in job.stderr
-    if work != "blocked_in_native_code":
-        assert "TORCHFIX_START_METHOD" not in job.stderr
+    assert ("TORCHFIX_START_METHOD" in job.stderr) == (work == "blocked_in_native_code")
+
+
+MUTEX, SHARED = ctypes.create_string_buffer(64), {}
+
+
+def needs_native_lock(index):
+    ctypes.CDLL(None).pthread_mutex_lock(MUTEX)
+
+
+def needs_pool_of_main(index):
+    SHARED["pool"].submit(int).result()
+
+
+def waits_for_own_thread(index):
+    ThreadPoolExecutor(1).submit(reads_dead_pipe, index).result()
+
+
+def waits_with_a_timeout(index):
+    threading.Event().wait(600)
+
+
+def waits_for_other_process(index):
+    SHARED["lock"].acquire()
+
+
+def fork_with_all_held(work):
+    parts.warnings.simplefilter("ignore", DeprecationWarning)
+    SHARED.update(pool=ThreadPoolExecutor(1), lock=multiprocessing.Lock())
+    for each in (needs_native_lock, needs_pool_of_main, waits_for_other_process):
+        each(0)
+    wait_on(work)
+
+
+@fix("stall_report")
+@pytest.mark.parametrize(
+    "work, is_inherited",
+    [
+        ("needs_native_lock", True),
+        ("needs_pool_of_main", True),
+        ("waits_for_own_thread", False),
+        ("waits_with_a_timeout", False),
+        ("waits_for_other_process", False),
+    ],
+)
+def test_only_a_wait_that_nothing_can_end_is_blamed_on_fork(launch, work, is_inherited):
+    job = launch(fork_with_all_held, work, start_method="fork", **SOON)
+    job.until(lambda: f"in {work}\n" in job.stderr and "TORCHFIX_" in job.stderr, "report")
+    assert ("inherited locked" in job.stderr) == is_inherited
+    assert ("TORCHFIX_START_METHOD" in job.stderr) == is_inherited
 
 
 @fix("stall_report")

@@ -10,6 +10,7 @@ import pytest
 
 from torchfix._base import processes
 from torchfix._base.layout import Layout
+from torchfix._base.transfer import Transfer
 from torchfix._channel import descriptors, framing, writing
 from torchfix._channel.failures import Failure
 from torchfix._channel.framing import Packet
@@ -21,7 +22,7 @@ from torchfix._channel.sender import Sender
 def ends():
     near, far = framing.socket_pair()
     with near, far:
-        yield near, Receiver(far)
+        yield near, Receiver(far, may_copy=False)
 
 
 def read(receiver):
@@ -36,7 +37,7 @@ def test_messages_of_any_length_arrive_whole_and_in_order(ends):
     (end, receiver), rng = ends, random.Random(0)
     sizes = [0, *range(framing.SHORTEST - 80, framing.SHORTEST), 1 << 15, 3 << 20]
     messages = [(number, os.urandom(size)) for number, size in enumerate(sizes)]
-    sender = Sender(end, Layout(), 2, "in a test")
+    sender = Sender(end, Layout(), Transfer(), 2, "in a test")
     for message in messages:
         rng.choice([sender.put, sender.put_now])(message)
     packets = [read(receiver) for _ in messages]
@@ -85,7 +86,7 @@ def test_descriptors_come_with_their_message(ends, tmp_path, count):
 
 def test_what_cannot_be_pickled_arrives_as_that_batchs_error(ends):
     end, receiver = ends
-    Sender(end, Layout(), 2, "in a test").put_now((4, threading.Lock()))
+    Sender(end, Layout(), Transfer(), 2, "in a test").put_now((4, threading.Lock()))
     failure = receiver.unpickle(read(receiver))
     assert (type(failure), failure.batch, type(failure.error)) == (Failure, 4, TypeError)
     assert str(failure.error).startswith("Caught TypeError in a test.")

@@ -31,7 +31,7 @@ def test_a_stall_names_the_busy_worker_first_and_groups_the_others():
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_lock_is_blamed_on_fork_only_under_fork(method):
-    lines = stall.describe([LOADING._replace(waits_on_lock=True)], OWED, False, method)
+    lines = stall.describe([LOADING._replace(is_deadlocked=True)], OWED, False, method)
     assert ("TORCHFIX_START_METHOD=spawn" in lines[-1]) == (method == "fork")
 
 
@@ -93,6 +93,17 @@ def test_a_death_has_both_of_torchs_texts(facts, how):
 )
 def test_the_likely_cause_of_a_death(code, state, evidence, cause):
     assert cause in death.explain(Death(7, code), LOADING._replace(state=state), evidence)[1]
+
+
+def test_a_killed_workers_error_tells_memory_from_dev_shm():
+    def cause(signum, **evidence):
+        return death.explain(Death(7, -signum), LOADING, Evidence(**evidence))[1]
+
+    assert "a larger /dev/shm will not help" in cause(signal.SIGKILL, oom_kills=(0, 1))
+    small, large = (64, 60, 4), (9e9, 0, 9e9)
+    assert "Batches do not" not in cause(signal.SIGBUS, shared_memory=small)
+    assert "Batches do not" in cause(signal.SIGBUS, shared_memory=small, batches_need_mount=False)
+    assert "batch" not in cause(signal.SIGBUS, shared_memory=large, batches_need_mount=False)
 
 
 def test_no_cause_is_made_up():

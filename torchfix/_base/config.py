@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from .layout import Layout
+from .transfer import Transfer
 
 
 class Fixes(NamedTuple):
@@ -14,6 +15,8 @@ class Fixes(NamedTuple):
     worker: bool
     dead_worker: bool
     stall_report: bool
+    shared_memory: bool
+    inherited_garbage: bool
 
 
 class Config(NamedTuple):
@@ -24,3 +27,6 @@ class Config(NamedTuple):
     method: str  # the start method
     is_method_by_setting: bool  # whether TORCHFIX_START_METHOD has chosen it
     size: int = 0  # the number of workers
+
+    def transfer(self) -> Transfer:
+        return self.layout.transfer(self)

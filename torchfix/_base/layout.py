@@ -7,6 +7,7 @@ from .protocols import Message, ProcessContext
 
 if TYPE_CHECKING:
     from .config import Config
+    from .transfer import Transfer
 
 SampleProbe = Callable[[], Tuple[bool, Sequence[MethodType]]]
 Builder = Callable[["Construction", ProcessContext, "Config"], None]
@@ -157,6 +158,15 @@ class Layout:
     def error_in(self, message: Message) -> Optional[Tuple[type, str]]:
         """The type and text of the dataset's error, if that is what a worker's message holds."""
         return None
+
+    def transfer(self, config: "Config") -> "Transfer":
+        from .transfer import Transfer
+
+        return Transfer()
+
+    def sharing_obstacle(self) -> Optional[str]:
+        """Why no part of the fix `shared_memory` can apply."""
+        return f"{self.framework} shares memory in its own way"
 
     def is_timeout(self, error: BaseException) -> bool:
         return False

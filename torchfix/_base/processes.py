@@ -36,14 +36,6 @@ def cpu_ticks(pid: int) -> int:
     return sum(map(int, stat(pid)[11:13]))
 
 
-def waits_on_lock(pid: int) -> bool:
-    if "futex" in read(f"{PROC}/{pid}/wchan"):
-        return True
-    machine = os.uname().machine if hasattr(os, "uname") else ""
-    futex = {"x86_64": "202 ", "aarch64": "98 "}.get(machine, "unknown")
-    return read(f"{PROC}/{pid}/syscall").startswith(futex)  # Some kernels hide wchan.
-
-
 def thread_id() -> int:
     """The kernel's id of this thread, or 0. `threading.get_native_id` needs Python 3.8."""
     try:

@@ -7,7 +7,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Final, FrozenSet, Optional
 
-FIXES = ("interrupts", "shutdown", "pin_loop", "worker", "dead_worker", "stall_report")
+FIXES = (
+    *("interrupts", "shutdown", "pin_loop", "worker", "dead_worker", "stall_report"),
+    *("shared_memory", "inherited_garbage"),
+)
 DEFAULT_GRACE = 5.0
 _YES = ("1", "true", "yes", "on", "y", "t")
 _NO = ("0", "false", "no", "off", "n", "f", "none")

@@ -1,7 +1,7 @@
 """Every private name of `multiprocessing` that we use, and one of `threading`.
 
 `missing` probes them before the first loader is patched. No other module spells one, except that
-the table of patches lists the four that we replace.
+the table of patches lists the five that we replace.
 """
 
 import importlib
@@ -96,6 +96,10 @@ def duplicate(descriptor: int) -> object:
 
 def wrap_duplicate(wrap: Callable[[Callable[[int], object]], object]) -> None:
     _mp.reduction.DupFd = wrap(_mp.reduction.DupFd)
+
+
+def wrap_pickler(wrap: Callable[[Callable[..., None]], object]) -> None:
+    _mp.reduction.ForkingPickler.__init__ = wrap(_mp.reduction.ForkingPickler.__init__)
 
 
 def pool_error(error: Exception) -> object:

@@ -91,6 +91,7 @@ class Context:
         self.pinned = self.pinned_type(self.group)
         self._senders = own_signals.find() if config.method == "fork" else None
         self._alarm: Optional[Alarm] = None
+        self._reducers = self.group.transfer.for_start()
         self._lazy: List[LazyQueue] = []
         self._processes: List[BaseProcess] = []
 
@@ -161,7 +162,7 @@ class Context:
         args = [first, target, args, options.pop("kwargs", {})]
         process = self._real.Process(target=main.main, args=args, **options)
         vars(process)["start"] = partial(
-            launch.start, self.supervisor, worker, process, self._alarm
+            launch.start, self.supervisor, worker, process, self._alarm, self._reducers
         )
         self._processes.append(process)
         return process
@@ -226,6 +227,7 @@ class Context:
                 vars(self._processes.pop()).pop("start", None)
             if self._alarm is not None:
                 self._alarm.close()
+            self._reducers.close()
             group.supervisor_wakeup.wake()
             try:
                 self.supervisor.start()

@@ -8,10 +8,13 @@ from typing import Optional
 
 from .._base import clock, processes, signals, stdlib
 from .._base.deferral import PATIENCE
+from .._base.transfer import Reducers
+from .._channel import reducers
 from .._group.group import WorkerGroup
 from .._group.handle import WorkerHandle
 from .._reports import events
 from .._supervisor.supervisor import Supervisor
+from .._worker import garbage
 from . import registry, waiting
 from .fork_alarm import Alarm
 from .spawning import Launch
@@ -20,7 +23,11 @@ METHODS = ("fork", "spawn", "forkserver")
 
 
 def start(
-    supervisor: Supervisor, worker: WorkerHandle, process: BaseProcess, alarm: Optional[Alarm]
+    supervisor: Supervisor,
+    worker: WorkerHandle,
+    process: BaseProcess,
+    alarm: Optional[Alarm],
+    ours: Reducers,
 ) -> None:
     """Takes the place of `Process.start`. There is an alarm if that forks."""
     group, config = supervisor.group, supervisor.group.config
@@ -35,7 +42,7 @@ def start(
             if alarm is not None:
                 _fork(supervisor, worker, process, alarm)
             else:
-                process.start()
+                reducers.call(ours, process.start)
         except (ConnectionError, EOFError):
             if not launch.has_begun:
                 raise
@@ -66,7 +73,8 @@ def _fork(supervisor: Supervisor, worker: WorkerHandle, process: BaseProcess, al
                 waiting.safe_point(group)
     # A signal with its default action stays unblocked, so that `kill` still ends a hang in fork.
     handled = [signum for signum in signals.GROUP if not signals.has_default_action(signum)]
-    with signals.blocked(handled if group.config.fixes.worker else ()):
+    fixes = group.config.fixes
+    with signals.blocked(handled if fixes.worker else ()), garbage.forking(fixes.inherited_garbage):
         alarm.call(worker.number, process.start)
 
 

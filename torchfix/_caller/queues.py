@@ -23,7 +23,9 @@ class TaskQueue(Endpoint):
     def __init__(self, group: WorkerGroup, worker: WorkerHandle, prefetched: int) -> None:
         self._group, self.worker = group, worker
         where = f"in sending a task to DataLoader worker process {worker.number}"
-        self._sender = Sender(worker.channel, group.config.layout, prefetched, where)
+        self._sender = Sender(
+            worker.channel, group.config.layout, group.transfer, prefetched, where
+        )
         group.endpoints.append(self)
 
     def take_over(self, queue: object) -> None:

@@ -49,7 +49,7 @@ class ResultQueue(Endpoint):
         vars(stdlib.reader_of(queue)).update(poll=self.poll)  # Programs wait for a batch with this.
 
     def listen_to(self, worker: WorkerHandle) -> None:
-        self._receivers.append(Receiver(worker.channel))
+        self._receivers.append(Receiver(worker.channel, self.group.transfer.may_copy))
         self._sources[worker.channel.fileno()] = worker, self._receivers[-1]
         self._poll = None
 

@@ -9,10 +9,11 @@ import itertools
 import os
 import threading
 from functools import wraps
-from typing import Callable, Dict, List, NamedTuple, Optional, Tuple
+from typing import Callable, Dict, List, NamedTuple, Optional, Tuple, Union
 
 from .._base.patch import Site
 from .._base.protocols import Protocol
+from . import files
 
 _serials = itertools.count()
 # The key names a message. An entry stays for as long as a reducer puts off its `detach()`.
@@ -29,7 +30,21 @@ class Descriptors:
     def __init__(self) -> None:
         self.message = 0  # names it among those of all processes
         self.numbers: List[int] = []
+        # By position, what was in the files for which there was no room. Their numbers are -1.
+        self.contents: Dict[int, Union[bytes, memoryview]] = {}
         self.uses: List[int] = []  # for each, how many references are still to be detached
+
+    def add_contents(self, contents: memoryview) -> None:
+        self.contents[len(self.numbers)] = contents
+        self.numbers.append(-1)
+
+    def close_last(self, count: int) -> None:
+        """Make room: keep only the contents of those of the latest that are shared memory."""
+        for position in range(len(self.numbers) - count, len(self.numbers)):
+            number = self.numbers[position]
+            if files.is_nameless(number):
+                self.contents[position], self.numbers[position] = files.read_whole(number), -1
+                os.close(number)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         for number in self.numbers:
@@ -43,6 +58,9 @@ class Reference(NamedTuple):
 
     def detach(self) -> int:
         held, position = arrived[self.message], self.position
+        if position in held.contents:
+            with files.shared_copy(held.contents.pop(position)) as file:
+                held.numbers[position] = os.dup(file.fileno())
         number = held.numbers[position]
         held.uses[position] -= 1
         if held.uses[position]:

@@ -1,6 +1,5 @@
 """The error that takes the place of a message that could not make the trip."""
 
-import errno
 import pickle
 import traceback
 from contextlib import suppress
@@ -9,8 +8,8 @@ from typing import NamedTuple, Optional, Tuple, Type
 Original = Optional[Tuple[type, str]]  # the type and text of an exception inside a message
 _NO_ROOM = (
     "Too many open files: this process has no room for the descriptors of the tensors that it "
-    "was sent. Each one that it keeps holds a descriptor. Keep clones of them, raise `ulimit -n`, "
-    "or call torch.multiprocessing.set_sharing_strategy('file_system')."
+    "was sent. Close some files, keep clones of shared tensors, raise `ulimit -n`, or call "
+    "torch.multiprocessing.set_sharing_strategy('file_system')."
 )
 
 
@@ -56,10 +55,10 @@ def without_frames(error: Exception) -> Exception:
     return error.with_traceback(None)
 
 
-def not_received(cause: Optional[OSError]) -> Exception:
+def not_received() -> Exception:
     """The error for descriptors that did not arrive. The kernel drops them without giving a cause
     when this process has no room for them, and torch raises a RuntimeError for that."""
-    return RuntimeError(_NO_ROOM) if cause is None or cause.errno == errno.EMFILE else cause
+    return RuntimeError(_NO_ROOM)
 
 
 def _text(error: BaseException) -> str:

@@ -22,7 +22,7 @@ HEADER = struct.Struct("=dBqqIQ")
 # A shorter frame is padded to this length. One read then takes in all of a small frame, but never a
 # byte of the next one, whose descriptors would come with that byte.
 SHORTEST = 1024
-MOST_DESCRIPTORS = 253  # Linux takes no more in one call.
+MOST_DESCRIPTORS = 16  # for one frame. The kernel drops those for which the receiver has no room.
 MOST_BYTES = 1 << 30  # macOS refuses a call of 2 GB.
 HAS_DESCRIPTORS = hasattr(socket.socket, "sendmsg")  # Windows shares memory by name.
 DO_NOT_WAIT = int(getattr(socket, "MSG_DONTWAIT", 0))

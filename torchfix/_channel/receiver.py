@@ -10,7 +10,7 @@ from typing import List, Optional, Tuple
 from .._base import stdlib
 from .._base.deferral import deferral
 from .._base.protocols import Message
-from . import descriptors, failures, files, framing
+from . import descriptors, failures, framing, room
 from .failures import Failure
 from .framing import HEADER, MOST_BYTES, SHORTEST, Packet
 
@@ -20,15 +20,14 @@ _EMPTY = memoryview(b"")
 
 
 class Receiver:
-    def __init__(self, end: socket.socket) -> None:
-        self.end = end
+    def __init__(self, end: socket.socket, may_copy: bool) -> None:
+        self.end, self._may_copy = end, may_copy
         self.is_under_way = False  # whether part of a packet has come
         self._start = b""  # of the frame, until its shortest length has come
         self._header: Tuple[int, ...] = ()
         self._body = _EMPTY
         self._missing: Optional[memoryview] = None  # the end of that body
         self._held: Optional[descriptors.Descriptors] = None
-        self._lost: Optional[OSError] = None
         self._unclaimed: List[descriptors.Descriptors] = []  # ours in `descriptors.arrived`
 
     def sent_at(self) -> float:
@@ -51,7 +50,7 @@ class Receiver:
         self._body = _EMPTY
         if kind > framing.FAILURE:
             if kind == framing.CONTENTS:
-                self._keep_copy(body)
+                self._holder().add_contents(body)
             return None
         self.is_under_way, self._held = False, None
         if not count:
@@ -60,7 +59,7 @@ class Receiver:
             held.message, held.uses = name, body[-4 * count :].cast("I").tolist()
             return Packet(kind, batch, body[: -4 * count], held)
         packet = Packet(kind, batch, b"", None)
-        packet.lost, self._lost = failures.not_received(self._lost), None
+        packet.lost = failures.not_received()
         return packet
 
     def _read_start(self) -> bool:
@@ -98,14 +97,16 @@ class Receiver:
         return self._missing is None
 
     def _keep(self, numbers: List[int]) -> None:
-        self._held = self._held or descriptors.Descriptors()
-        self._held.numbers += numbers
+        held = self._holder()
+        held.numbers += numbers
+        # After a full frame another may come, and its descriptors are lost unless they have room.
+        is_full = len(numbers) == framing.MOST_DESCRIPTORS
+        if is_full and self._may_copy and room.lacks_descriptors(room.PROGRAMS):
+            held.close_last(len(numbers))
 
-    def _keep_copy(self, contents: memoryview) -> None:
-        try:
-            self._keep([files.shared_copy(contents)])
-        except OSError as error:
-            self._lost = error.with_traceback(None)
+    def _holder(self) -> descriptors.Descriptors:
+        self._held = self._held or descriptors.Descriptors()
+        return self._held
 
     def unpickle(self, packet: Packet) -> Message:
         """The message, or the `Failure` that takes its place."""

@@ -13,8 +13,9 @@ from .._base import stdlib
 from .._base.deferral import deferral
 from .._base.layout import Layout
 from .._base.protocols import Message
+from .._base.transfer import Transfer
 from .._base.wakeup import LockWakeup
-from . import descriptors, failures, framing, writing
+from . import descriptors, failures, framing, reducers, writing
 from .framing import Packet
 
 
@@ -23,14 +24,21 @@ class _Stopped(Exception):
 
 
 class Sender:
-    def __init__(self, end: socket.socket, layout: Layout, prefetched: int, where: str) -> None:
-        self._end, self._layout, self._prefetched, self._where = end, layout, prefetched, where
+    def __init__(
+        self, end: socket.socket, layout: Layout, transfer: Transfer, prefetched: int, where: str
+    ) -> None:
+        self._end, self._layout, self._transfer = end, layout, transfer
+        self._prefetched, self._where = prefetched, where
         self._pending: Deque[Callable[[], None]] = deque()  # Each stays here until it is done.
         self._writing = allocate_lock()
         self._news = LockWakeup()  # for our thread, when it may have work
         self._drained = LockWakeup()  # for `wait`, when that thread may have none left
         self._running = allocate_lock()  # held for as long as that thread lives
         self._stopped = self._closed = False
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._pending)
 
     def put(self, message: Message) -> None:
         """Leave all the work to our thread, so that the caller can load the next batch."""
@@ -118,7 +126,8 @@ class Sender:
         batch = message[0] if self._layout.is_task(message) else framing.NO_BATCH
         collector = descriptors.Collector(self._check)
         try:
-            data = collector.call(stdlib.dumps, message)
+            ours = self._transfer.for_message()
+            data = reducers.call(ours, collector.call, stdlib.dumps, message)
         except Exception as error:
             if deferral.has_forced(error):  # A signal handler has raised it, and not this message.
                 raise

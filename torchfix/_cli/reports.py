@@ -4,10 +4,11 @@ import importlib
 import json
 import os
 import platform
+import shutil
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, List, Optional
+from typing import TYPE_CHECKING, Dict, List, Optional
 
 from .. import _patching, _status
 from . import hook
@@ -81,18 +82,30 @@ def status(as_json: bool, clash: Optional[str]) -> int:
     return 0
 
 
+def _limits() -> Dict[str, Optional[int]]:
+    limits: Dict[str, Optional[int]] = {"dev_shm_bytes": None, "open_files": None}
+    with suppress(OSError):
+        limits["dev_shm_bytes"] = shutil.disk_usage("/dev/shm").total
+    if hasattr(os, "sysconf"):
+        limits["open_files"] = os.sysconf("SC_OPEN_MAX")
+    return limits
+
+
 def doctor(as_json: bool, clash: Optional[str]) -> int:
     facts = _collect(clash, "torch")
     torch = facts["frameworks"]["torch"]
     problem = clash or (None if torch["version"] else f"torch: {torch['reason']}")
     if not problem and not hasattr(os, "fork"):
         problem = "the experiments need POSIX process groups"
-    results = []
+    results, limits = [], _limits()
     if not problem:
         from .._doctor import experiments
 
         if not as_json:
             print(f"torch {torch['version']}, Python {facts['python']}")
+            size = limits["dev_shm_bytes"]
+            mount = "none" if size is None else f"{size / 2**20:.0f} MiB" if size else "no limit"
+            print(f"/dev/shm: {mount}. Limit on open files: {limits['open_files']}")
             for name, fix in facts["fixes"].items():
                 if not fix["on"]:
                     print(f"fix {name} is off: {fix['reason']}")
@@ -103,11 +116,8 @@ def doctor(as_json: bool, clash: Optional[str]) -> int:
                 _print_row(result)
     passed = not problem and all(result["patched"]["ok"] for result in results)
     if as_json:
-        print(
-            json.dumps(
-                {**facts, "ok": passed, "problem": problem, "experiments": results}, indent=2
-            )
-        )
+        found = {"ok": passed, "problem": problem, "limits": limits, "experiments": results}
+        print(json.dumps({**facts, **found}, indent=2))
     elif problem:
         print(f"torchfix-dataloader: cannot run the experiments. {problem}", file=sys.stderr)
     else:

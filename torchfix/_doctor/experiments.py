@@ -1,6 +1,7 @@
 """The doctor's experiments. Each is a script as its author would write it, and a check of it."""
 
 import os
+import resource
 import signal
 import time
 from contextlib import closing
@@ -122,6 +123,18 @@ def dead_worker(job: Job) -> None:
     job.finish()
 
 
+def keep_every_batch() -> None:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    kept = list(loader(Samples(400), timeout=PROMPT))
+    files = [os.open(os.devnull, os.O_RDONLY) for _ in range(25)]
+    say("kept", list(map(index_of, kept)) == list(range(400)), len(files))
+
+
+def kept_batches(job: Job) -> None:
+    require(job.wait_for("kept") == "True 25", "batches were lost or repeated")
+    job.finish()
+
+
 EXPERIMENTS = (
     ("Ctrl-C ends workers stuck in native code", wait_on_native_code, ctrl_c),
     ("A caught Ctrl-C loses no batch", catch_and_go_on, resume),
@@ -129,6 +142,7 @@ EXPERIMENTS = (
     ("`break` waits for one sample, not the batch", leave_early, leave),
     ("Workers die with a killed parent", wait_on_native_code, orphans),
     ("A dead worker is one clear error", lose_a_worker, dead_worker),
+    ("400 batches are kept under `ulimit -n 256`", keep_every_batch, kept_batches),
 )
 
 

@@ -53,6 +53,7 @@ class Endpoint:
 class WorkerGroup:
     def __init__(self, config: Config) -> None:
         self.config, self.pid = config, os.getpid()
+        self.transfer = config.transfer()
         self.lifecycle = Lifecycle()
         self.traffic = Traffic(config.layout, config.size)
         self.pin = PinState()

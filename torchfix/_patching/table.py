@@ -62,6 +62,8 @@ ROWS = (
     Row(LOAD, "multiprocessing.reduction:DupFd", "_channel.descriptors:wrap_duplicate",
         "Collects the descriptors of a task or a batch. A spawned worker gets it too.",
         only="posix"),
+    Row(LOAD, "multiprocessing.reduction:ForkingPickler.__init__", "_channel.reducers:wrap_pickler",
+        "Adds our reducers of tensors and errors, while we pickle. A spawned worker gets it too."),
 
     Row(EACH, "{pin_loop}", "_caller.pin:loop",
         "Gives the loop our queues. If the program has replaced it, that is wrapped in turn."),
@@ -88,5 +90,8 @@ ROWS = (
         "torch's native handlers go in once, before ours."),
     Row(WORKER, "Subset.__getitems__ StackDataset.__getitems__", "_worker.samples:watch_loops",
         "Stop at a sample's end, at any depth."),
+    Row(WORKER, "torch.storage:_StorageBase._new_shared",
+        "_adapters.torch.sharing:allocate_in_worker",
+        "Gives a collate function other memory where /dev/shm or descriptors are short."),
 )
 # fmt: on

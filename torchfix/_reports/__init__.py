@@ -1,1 +1,1 @@
-"""Runs on the caller or the supervisor. Only `gather` and `events` touch a live process."""
+"""Runs on the caller or the supervisor. Only `gather`, `locks` and `events` touch a process."""

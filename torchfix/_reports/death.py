@@ -27,6 +27,7 @@ class Evidence(NamedTuple):
     dump: str = ""  # what faulthandler has written
     oom_kills: Tuple[Optional[int], Optional[int]] = (None, None)  # at the start, and now
     shared_memory: Optional[Tuple[int, int, int]] = None  # total, used and free bytes
+    batches_need_mount: bool = True
 
 
 def headline(death: Death) -> str:
@@ -67,7 +68,7 @@ def _cause(death: Death, worker: Worker, evidence: Evidence) -> List[str]:
     if signum in signals.existing("SIGKILL"):
         return [_memory(*evidence.oom_kills)]
     if signum in signals.existing("SIGBUS"):
-        return [_shared_memory(evidence.shared_memory), *crash]
+        return [_shared_memory(evidence.shared_memory, evidence.batches_need_mount), *crash]
     if crash:
         return ["  Likely cause: a crash in native code.", *crash]
     # An exception that nothing catches gives 1. Python 3.6's fork server gives 255 or nothing.
@@ -88,21 +89,28 @@ def _memory(before: Optional[int], now: Optional[int]) -> str:
     if now > before:
         return (
             f"  Likely cause: out of memory. The cgroup's out-of-memory count rose from {before} "
-            f"to {now}. Use fewer workers, smaller batches or more memory."
+            f"to {now}. Batches in shared memory count against its limit, so a larger /dev/shm "
+            "will not help. Use fewer workers, smaller batches or more memory."
         )
     return "  The cgroup's out-of-memory count did not rise, so another process likely killed it."
 
 
-def _shared_memory(usage: Optional[Tuple[int, int, int]]) -> str:
+def _shared_memory(usage: Optional[Tuple[int, int, int]], batches_need_mount: bool) -> str:
     if usage is None:
         return "  It is possible that dataloader's workers are out of shared memory."
     total, used, free = (size / 2**20 for size in usage)
     # The dead worker's own share is already free again, so a small mount counts as well.
-    if free < max(total / 10, 1024):
-        verdict = "Likely cause: out of shared memory. Enlarge it (Docker: --shm-size)"
-    else:
-        verdict = (
-            "Likely cause: a mapped file was cut short or is unreachable, "
-            "or one very large batch ran out of shared memory"
+    is_short = free < max(total / 10, 1024)
+    short = "out of shared memory. Enlarge it (Docker: --shm-size)"
+    mapped = "a mapped file was cut short or is unreachable"
+    if batches_need_mount:
+        cause = short if is_short else f"{mapped}, or one very large batch ran out of shared memory"
+    elif is_short:
+        cause = (
+            f"{short}. Batches do not need it, so look for what else the worker puts there, as by "
+            f"share_memory_(). Or {mapped}"
         )
-    return f"  /dev/shm is {used / total:.0%} full now ({used:.0f} of {total:.0f} MiB). {verdict}."
+    else:
+        cause = mapped
+    fill = f"{used / total:.0%} full now ({used:.0f} of {total:.0f} MiB)"
+    return f"  /dev/shm is {fill}. Likely cause: {cause}."

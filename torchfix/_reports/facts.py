@@ -15,7 +15,7 @@ class Worker(NamedTuple):
     # Only a stall report finds out the rest.
     system_state: str = ""  # the kernel's letter
     uses_cpu: bool = False
-    waits_on_lock: bool = False
+    is_deadlocked: bool = False  # as in `locks`
     stack: Stack = ()
 
     @property

@@ -11,10 +11,10 @@ from typing import Dict, List, Optional, Sequence, Tuple
 
 from .._base import clock, frames, processes, signals
 from .._base.deferral import deferral
-from .._channel import control, status
+from .._channel import control, files, status
 from .._group.group import Call, WorkerGroup
 from .._group.handle import WorkerHandle
-from . import stacks
+from . import locks, stacks
 from .death import Evidence
 from .facts import Owed, Stack, Worker
 
@@ -48,13 +48,17 @@ def evidence(group: WorkerGroup, dead: WorkerHandle) -> Evidence:
     with suppress(OSError):
         usage = shutil.disk_usage("/dev/shm")
     kills, config = (group.oom_kills, processes.oom_kills()), group.config
-    return Evidence(config.method, config.is_method_by_setting, _dump(dead), kills, usage)
+    evidence = Evidence(config.method, config.is_method_by_setting, _dump(dead), kills, usage)
+    return evidence._replace(
+        batches_need_mount=not group.transfer.may_copy or bool(files.why_no_memory_file())
+    )
 
 
 def stuck_workers(group: WorkerGroup, patience: float) -> List[Worker]:
     """Every live worker, with what the kernel says of it and its stack unless it is idle."""
     live = group.live_workers()
     ticks = [processes.cpu_ticks(handle.pid) for handle in live]
+    deadlocked = [each for each in live if locks.is_deadlocked(each.pid, each.status.helper)]
     time.sleep(0.05)
     # The kernel is asked first, because asking for a stack wakes the worker.
     workers = []
@@ -64,7 +68,8 @@ def stuck_workers(group: WorkerGroup, patience: float) -> List[Worker]:
             worker(group, handle)._replace(
                 system_state=state,
                 uses_cpu=state == "R" or has_run,
-                waits_on_lock=processes.waits_on_lock(handle.pid),
+                is_deadlocked=handle in deadlocked
+                and locks.is_deadlocked(handle.pid, handle.status.helper),
             )
         )
     can_answer = (handle for handle in live if handle.status.state >= status.INITIALIZING)

@@ -78,11 +78,13 @@ def _advice(culprit: Worker, method: str) -> str:
             "  Likely cause: the batch is loaded, and is still being pickled. Look at its "
             "`__reduce__` or `__getstate__`."
         )
-    if culprit.waits_on_lock and method == "fork":
+    if culprit.is_deadlocked and method == "fork":
         return (
-            "  Likely cause: it waits for a lock, and one that is held at a fork stays locked in "
-            "the worker. Set TORCHFIX_START_METHOD=spawn to start workers without fork."
+            "  Likely cause: it waits for a lock that it inherited locked, or for a thread that "
+            "the fork left behind. Set TORCHFIX_START_METHOD=spawn to start workers without fork."
         )
+    if culprit.is_deadlocked:
+        return "  Likely cause: a deadlock. Each of its threads waits for a lock."
     return "  If loading is just this slow, raise TORCHFIX_STALL_SECONDS."
 
 

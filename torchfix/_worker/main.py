@@ -12,10 +12,10 @@ from multiprocessing.synchronize import Event
 from typing import Any, Callable, Dict, List, Optional, Sequence
 
 from .._base import clock, processes, stdlib
-from .._channel import descriptors, status
+from .._channel import descriptors, reducers, status
 from .._channel.link import Link
 from .._channel.status import Status
-from . import handlers, helper, samples
+from . import garbage, handlers, helper, samples
 from .handlers import WorkerExit
 from .queues import Results, Tasks
 
@@ -34,6 +34,7 @@ def before_unpickling(link: Link) -> Link:
         for end in (link.stopping, link.lifeline, link.control, link.channel):
             os.set_inheritable(end.fileno(), False)
         stdlib.wrap_duplicate(descriptors.collecting)
+    stdlib.wrap_pickler(reducers.adding)
     link.channel.setblocking(True)  # The program may have set a default time-out for sockets.
     _connect(link)
     _status.state = status.UNPICKLING
@@ -43,6 +44,7 @@ def before_unpickling(link: Link) -> Link:
 def main(link: Link, loop: Callable[..., None], args: List[Any], kwargs: Dict[str, Any]) -> None:
     """The target of every worker process."""
     if link.is_forked:
+        garbage.freeze()
         _connect(link)
     results = Results(link, _status)
     try:
@@ -81,6 +83,7 @@ def _set_up(link: Link) -> None:
         os.dup2(link.lifeline.fileno(), parent().sentinel, inheritable=False)
     helper.start(link, _status)
     link.config.layout.prepare_exit()
+    link.config.transfer().prepare_worker()
     _status.state = status.INITIALIZING
 
 

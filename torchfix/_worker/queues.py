@@ -49,7 +49,8 @@ class Results:
         self._link, self._layout, self._status = link, link.config.layout, words
         self._flushes, self._pid = True, os.getpid()
         where = f"in sending a batch from DataLoader worker process {link.slot.number}"
-        self._sender = Sender(link.channel, self._layout, link.prefetched, where)
+        transfer = link.config.transfer()
+        self._sender = Sender(link.channel, self._layout, transfer, link.prefetched, where)
 
     def put(self, message: Message, block: bool = True, timeout: Optional[float] = None) -> None:
         words = self._status
@@ -57,7 +58,9 @@ class Results:
             # A worker is not unwound in this state, which could leave the sender's lock taken.
             before, words.state = words.state, status.SENDING
             words.put += 1
-            if is_quick_to_pickle(message, self._layout.is_quick_tensor):
+            # If both threads pickled, one could move a storage that the other is copying.
+            is_idle = not self._sender.is_busy
+            if is_idle and is_quick_to_pickle(message, self._layout.is_quick_tensor):
                 self._sender.put_now(message)
             else:
                 self._sender.put(message)
@@ -94,7 +97,8 @@ class Results:
 class Tasks:
     def __init__(self, link: Link, words: Status, results: Results, probe: SampleProbe) -> None:
         self._link, self._layout, self._status = link, link.config.layout, words
-        self._results, self._receiver = results, Receiver(link.channel)
+        self._results = results
+        self._receiver = Receiver(link.channel, link.config.transfer().may_copy)
         self._probe: Optional[SampleProbe] = probe
         self._poll: Optional[processes.Poll] = None
         self._is_by_sample = False

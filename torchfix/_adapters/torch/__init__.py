@@ -4,11 +4,15 @@ import atexit
 import sys
 from contextlib import suppress
 from types import MethodType
-from typing import Any, List, Optional, Sequence, Tuple
+from typing import TYPE_CHECKING, Any, List, Optional, Sequence, Tuple
 
-from .._base.layout import Builder, Layout, SampleProbe
-from .._base.protocols import Message
-from . import release_of
+from ..._base.layout import Builder, Layout, SampleProbe
+from ..._base.protocols import Message
+from .. import release_of
+
+if TYPE_CHECKING:
+    from ..._base.config import Config
+    from ..._base.transfer import Transfer
 
 
 class Torch04(Layout):
@@ -27,7 +31,8 @@ class Torch04(Layout):
     native_handlers = ("torch.utils.data.dataloader", "_set_worker_signal_handlers")
 
     def load(self) -> Builder:
-        from .._caller.iterators import build
+        from ..._caller.iterators import build
+        from . import transfer  # noqa: F401 - It must be there when our code is hidden from Dynamo.
 
         return build
 
@@ -85,6 +90,16 @@ class Torch04(Layout):
     def error_in(self, message: Message) -> Optional[Tuple[type, str]]:
         data: Any = message[-1] if type(message) is tuple and message else None
         return (data.exc_type, data.exc_msg) if type(data) is _exception_wrapper() else None
+
+    def transfer(self, config: "Config") -> "Transfer":
+        from .transfer import TorchTransfer
+
+        return TorchTransfer(config, _exception_wrapper())
+
+    def sharing_obstacle(self) -> Optional[str]:
+        from .transfer import obstacle
+
+        return obstacle()
 
 
 class Torch10(Torch04):

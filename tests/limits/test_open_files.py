@@ -1,0 +1,177 @@
+"""Promise 14: batches do not use up the limits on open files and on memory maps."""
+
+import os
+import resource
+from contextlib import suppress
+
+import pytest
+import torch
+from support import Calls, descriptors, first, fix, indices, job, limit_files, results
+
+from torchfix._channel import room
+from torchfix._doctor import experiments, parts
+from torchfix._doctor.parts import Samples, loader
+
+LIMIT = 256
+
+
+def number(index):
+    return torch.tensor([index])
+
+
+def values(tensors):
+    return [int(tensor.view(-1)[0]) for tensor in tensors]
+
+
+def open_all():
+    files = []
+    with suppress(OSError):
+        while True:
+            files.append(os.open(os.devnull, os.O_RDONLY))
+    return files
+
+
+def count_free():
+    return len([os.close(each) for each in open_all()])
+
+
+@fix("shared_memory")
+def test_every_batch_can_be_kept(launch):
+    experiments.kept_batches(launch(experiments.keep_every_batch))
+
+
+@fix("shared_memory")
+@job
+def test_a_quarter_of_the_limit_stays_free_and_the_limit_stays_as_it_is():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (LIMIT, 4096))
+    batches, kept = loader(Calls(600, number), batch_size=20, collate_fn=list), []
+    for _ in range(2):
+        kept += [tensor for batch in batches for tensor in batch]
+        assert count_free() >= LIMIT // 4
+    assert values(kept) == [*range(600)] * 2
+    assert all(tensor.is_shared() for tensor in kept[:100]) and not kept[-1].is_shared()
+    assert resource.getrlimit(resource.RLIMIT_NOFILE) == (LIMIT, 4096)
+
+
+def fields(index):
+    return {field: torch.tensor([field]) for field in range(600)}
+
+
+@fix("shared_memory")
+@job
+@pytest.mark.parametrize("collate", ["default", "list"])
+def test_a_batch_with_more_tensors_than_the_limit(collate):
+    limit_files(LIMIT)
+    options = {"collate_fn": first} if collate == "list" else {}
+    kept = list(loader(Calls(4, fields), **options))
+    assert [values(batch.values()) for batch in kept] == [[*range(600)]] * 4
+    assert count_free() >= LIMIT // 4
+
+
+@fix("shared_memory")
+@job(start_method="fork")
+def test_a_worker_that_sends_tensors_of_its_own_can_still_open_files():
+    limit_files(LIMIT)
+    own = list(map(number, range(400)))
+
+    def load(index):
+        files = [os.open(os.devnull, os.O_RDONLY) for _ in range(16)]
+        return own[index], len(list(map(os.close, files)))
+
+    batches = loader(Calls(400, load), collate_fn=first, num_workers=1)
+    assert values(tensor for tensor, _ in batches) == [*range(400)]
+
+
+@fix("shared_memory")
+@job(start_method="fork")
+@pytest.mark.parametrize("free", [slice(20), slice(-20, None)], ids=["lowest", "highest"])
+def test_a_program_that_has_taken_nearly_all_descriptors_meanwhile(free):
+    limit_files(LIMIT)
+    batches = iter(loader(Calls(200, number), batch_size=50, collate_fn=list))
+    kept = next(batches)
+    for each in open_all()[free]:
+        os.close(each)
+    kept += [tensor for batch in batches for tensor in batch]
+    assert values(kept) == [*range(200)]
+
+
+@fix("shared_memory")
+@job(start_method="fork")
+def test_copies_keep_their_layout_and_a_small_view_is_copied_alone():
+    limit_files(LIMIT)
+    parts.warnings.simplefilter("ignore")
+    table = torch.arange(100000).view(-1, 2)
+
+    def load(index):
+        square = torch.zeros(2, 2)
+        return table[index], square, square.t(), torch.arange(1000)[index : index + 1]
+
+    kept = results(load, 250)
+    assert values(each[0] for each in kept) == [*range(0, 500, 2)]
+    assert values(each[3] for each in kept) == [*range(250)]
+    row, square, transposed, item = kept[-1]
+    square[0, 1] = 7
+    assert not square.is_shared() and float(transposed[1, 0]) == 7
+    assert (row.storage().size(), item.storage().size()) == (2, 1)
+
+
+@fix("shared_memory")
+@job(start_method="fork")
+def test_a_tensor_that_the_program_has_shared_stays_shared_while_others_are_copied():
+    limit_files(LIMIT)
+    count, kept = torch.zeros(1).share_memory_(), []
+    for shared, label in loader(Calls(300, lambda i: (count, number(i))), collate_fn=first):
+        shared += 1
+        kept.append(label)
+        del shared
+    assert float(count) == 300 and not kept[-1].is_shared()
+
+
+@fix("shared_memory")
+@job(start_method="fork")
+def test_more_tensors_as_indices_than_the_limit():
+    limit_files(LIMIT)
+    batches = loader(
+        Calls(400, int), batch_sampler=[list(map(number, range(400)))], collate_fn=list
+    )
+    assert list(batches) == [[*range(400)]]
+
+
+@pytest.mark.once
+@fix("shared_memory")
+@job
+@pytest.mark.parametrize("method, limit", [("spawn", LIMIT), ("forkserver", 4096)])
+def test_a_dataset_of_more_tensors_than_a_new_process_can_be_given(method, limit):
+    limit_files(limit)
+    os.environ["TORCHFIX_START_METHOD"] = method
+    dataset = list(map(number, range(400)))
+    assert values(next(iter(loader(dataset, batch_size=400, num_workers=1)))) == [*range(400)]
+
+
+def count_maps():
+    with open("/proc/self/maps") as maps:
+        return sum("/torch_" in line or "memfd:" in line for line in maps)
+
+
+@fix("shared_memory")
+@job(start_method="fork")
+@pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
+def test_a_quarter_of_the_memory_maps_stays_free(strategy, can_share_by_file):
+    room._most_maps = lambda: 1600  # The real limit is the whole machine's.
+    if can_share_by_file:
+        torch.multiprocessing.set_sharing_strategy(strategy)
+    limit_files(4096)
+    batches = loader(Calls(1600, number), batch_size=100, collate_fn=list)
+    kept = [tensor for batch in batches for tensor in batch]
+    assert values(kept) == [*range(1600)] and 1000 <= count_maps() <= 1200
+
+
+@job(start_method="fork")
+def test_copies_leak_no_descriptor():
+    limit_files(LIMIT)
+    indices(loader(Samples(1)))
+    before = descriptors()
+    for _ in loader(Calls(9, fields), collate_fn=first):
+        break
+    _ = None
+    assert descriptors() == before
