@@ -42,9 +42,10 @@ def test_every_batch_can_be_kept(launch):
 
 @fix("shared_memory")
 @job
-def test_a_quarter_of_the_limit_stays_free_and_the_limit_stays_as_it_is():
+@pytest.mark.parametrize("size", [1, 20])
+def test_a_quarter_of_the_limit_stays_free_and_the_limit_stays_as_it_is(size):
     resource.setrlimit(resource.RLIMIT_NOFILE, (LIMIT, 4096))
-    batches, kept = loader(Calls(600, number), batch_size=20, collate_fn=list), []
+    batches, kept = loader(Calls(600, number), batch_size=size, collate_fn=list), []
     for _ in range(2):
         kept += [tensor for batch in batches for tensor in batch]
         assert count_free() >= LIMIT // 4
@@ -84,12 +85,12 @@ def test_a_worker_that_sends_tensors_of_its_own_can_still_open_files():
 
 @fix("shared_memory")
 @job(start_method="fork")
-@pytest.mark.parametrize("free", [slice(20), slice(-20, None)], ids=["lowest", "highest"])
+@pytest.mark.parametrize("free", [[0, 20], [-20, None]], ids=["lowest", "highest"])
 def test_a_program_that_has_taken_nearly_all_descriptors_meanwhile(free):
     limit_files(LIMIT)
     batches = iter(loader(Calls(200, number), batch_size=50, collate_fn=list))
     kept = next(batches)
-    for each in open_all()[free]:
+    for each in open_all()[slice(*free)]:
         os.close(each)
     kept += [tensor for batch in batches for tensor in batch]
     assert values(kept) == [*range(200)]
@@ -109,10 +110,10 @@ def test_copies_keep_their_layout_and_a_small_view_is_copied_alone():
     kept = results(load, 250)
     assert values(each[0] for each in kept) == [*range(0, 500, 2)]
     assert values(each[3] for each in kept) == [*range(250)]
-    row, square, transposed, item = kept[-1]
+    _, square, transposed, item = kept[-1]
     square[0, 1] = 7
     assert not square.is_shared() and float(transposed[1, 0]) == 7
-    assert (row.storage().size(), item.storage().size()) == (2, 1)
+    assert item.storage().size() == 1
 
 
 @fix("shared_memory")

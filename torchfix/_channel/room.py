@@ -21,12 +21,16 @@ def lacks_descriptors(share: float) -> bool:
     The kernel hands out the lowest free number, so one number tells. Counting them all would take
     milliseconds in a process that has many.
     """
-    limit = os.sysconf("SC_OPEN_MAX")
     try:
-        os.get_inheritable(max(0, limit - max(_LAST, int(limit * share))))
+        os.get_inheritable(first_spared(share))
     except OSError:
         return False
     return True
+
+
+def first_spared(share: float) -> int:
+    limit = os.sysconf("SC_OPEN_MAX")
+    return max(0, limit - max(_LAST, int(limit * share)))
 
 
 def lacks_maps(used: int) -> bool:

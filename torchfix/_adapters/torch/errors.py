@@ -43,25 +43,28 @@ def _rebuild(wrapper_class: type, state: Dict[str, Any], pickled_kind: bytes) ->
         wrapper.exc_type = stdlib.loads(pickled_kind)
     kind, where = wrapper.exc_type, state.get("where", "in a DataLoader worker process")
     text = f"Caught {kind.__name__} {where}.\nOriginal {wrapper.exc_msg}"
+    reraise = partial(_reraise, kind, text, wrapper.exc_msg)
     if hasattr(wrapper, "reraise"):
-        wrapper.reraise = partial(_reraise, kind, text, copy.copy(wrapper).reraise)
+        wrapper.reraise = partial(reraise, copy.copy(wrapper).reraise)
     elif kind is not KeyError:  # Before 1.2, `next()` calls the class, and looks for that one.
-        wrapper.exc_type = partial(_reraise, kind, text, kind)
+        wrapper.exc_type = partial(reraise, kind)
     return wrapper
 
 
-def _reraise(kind: type, text: str, as_stock: Callable[..., Exception], *args: str) -> None:
+def _reraise(
+    kind: type, text: str, traceback: str, as_stock: Callable[..., Exception], *args: str
+) -> None:
     try:
         raise as_stock(*args)
     except Exception as error:
-        if _shows_traceback(error):
+        if _shows(error, traceback):
             raise
         if not isinstance(error, kind):
             raise (WorkerError if isinstance(error, TypeError) else RuntimeError)(text) from None
         raise error from Traceback(text)
 
 
-def _shows_traceback(error: Exception) -> bool:
+def _shows(error: Exception, traceback: str) -> bool:
     with suppress(Exception):  # Its `__str__` may expect what the original was made from.
-        return "Traceback (most recent call last)" in str(error)
+        return traceback in str(error)
     return False

@@ -100,12 +100,13 @@ def _send(workers: int, proxy: _Proxy) -> object:
 
 def _receive(rebuild: Callable[..., Storage], args: Any, *terms: bool) -> Storage:
     storage = rebuild(*args)
-    return storages.private_copy(storage) if sharing.must_copy_received(*terms) else storage
+    must_copy = sharing.must_copy_received(storage, *terms)
+    return storages.private_copy(storage) if must_copy else storage
 
 
 def _receive_view(rebuild: Callable[..., Tensor], args: Any, *terms: bool) -> Tensor:
     tensor = rebuild(*args)
-    return tensor.clone() if sharing.must_copy_received(*terms) else tensor
+    return tensor.clone() if sharing.must_copy_received(storages.behind(tensor), *terms) else tensor
 
 
 # The dataset, on its way to a worker that is not forked.

@@ -64,9 +64,14 @@ def share(storage: Storage, workers: int) -> bool:
     return True
 
 
-def must_copy_received(takes_descriptor: bool, is_programs: bool) -> bool:
-    if takes_descriptor and room.lacks_descriptors(room.PROGRAMS if is_programs else room.KEPT):
-        return True
+def must_copy_received(storage: Storage, takes_descriptor: bool, is_programs: bool) -> bool:
+    if takes_descriptor:
+        # torch has closed the descriptor that came, which may be the one that tells of a lack.
+        spared = room.first_spared(room.PROGRAMS if is_programs else room.KEPT)
+        if storages.descriptor_of(storage) >= spared:
+            return True
+        if not is_programs and room.lacks_descriptors(room.KEPT):
+            return True
     return not is_programs and room.lacks_maps(storages.count_mapped())
 
 

@@ -7,6 +7,7 @@ import ctypes
 import io
 import os
 import sys
+from contextlib import suppress
 from typing import Any, Callable, Optional, Tuple
 
 from ..._base import stdlib
@@ -85,7 +86,9 @@ def map_new_file(kind: type, count: int) -> Storage:
 
 
 def descriptor_of(storage: Storage) -> int:
-    return int(storage._get_shared_fd())
+    with suppress(RuntimeError):  # A change of the sharing strategy has moved it to a named file.
+        return int(storage._get_shared_fd())
+    return -1
 
 
 def copy_to_file(storage: Storage) -> io.FileIO:
