@@ -2,6 +2,7 @@
 
 import os
 import resource
+import sys
 from contextlib import suppress
 
 import pytest
@@ -176,3 +177,18 @@ def test_copies_leak_no_descriptor():
         break
     _ = None
     assert descriptors() == before
+
+
+def collate_and_list_calls(index):
+    called = set()
+    sys.setprofile(lambda frame, event, _: called.add(frame.f_code.co_name))
+    for _ in range(300):
+        torch.utils.data.dataloader.default_collate([torch.zeros(1)])
+    sys.setprofile(None)
+    return called
+
+
+@job(start_method="fork")
+def test_collating_runs_no_finalizer_in_which_an_interrupt_would_be_lost():
+    (called,) = results(collate_and_list_calls)
+    assert "default_collate" in called and "__del__" not in called

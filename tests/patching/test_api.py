@@ -96,6 +96,8 @@ def test_status_says_why_a_fix_is_off():
     status = json.loads(json.dumps(torchfix.status()))
     assert status["frameworks"]["torch"]["version"] == str(torch.__version__)
     off = {name: fix["reason"] for name, fix in status["fixes"].items() if not fix["on"]}
+    if sys.version_info < (3, 7):
+        assert "3.7" in off.pop("inherited_garbage")
     assert off == dict.fromkeys(["pin_loop", "worker"], "TORCHFIX_DISABLE names it")
 
 

@@ -12,25 +12,44 @@ Only torch's own code can move a storage in place. A copy is made anew for each 
 dataset may have written to its storage meanwhile. So of a small view, only the view is copied.
 """
 
-import atexit
+from collections import deque
+from contextlib import suppress
 from functools import wraps
-from typing import Any, Optional
+from typing import Any, Deque, Optional, Set
 
 from ..._channel import files, room
 from . import storages
-from .storages import Storage, Tensor, reductions
+from .storages import Storage, Tensor
 
 
 class _WeakSet:
+    """Storages by address. A weak reference is that address, and keeps it from being reused.
+
+    torch's StorageWeakRef has a finalizer, which would print and lose a signal handler's
+    exception in the thread that loads.
+    """
+
     def __init__(self) -> None:
-        self._cache = reductions.SharedCache()
-        atexit.register(self._cache.clear)  # torch 1.11 cannot free these later in the exit.
+        self._addresses: Set[int] = set()
+        self._to_check: Deque[int] = deque()  # Only the thread that takes one may free it.
 
     def add(self, storage: Storage) -> None:
-        self._cache[storage._cdata] = reductions.StorageWeakRef(storage)
+        if storage in self:
+            return
+        address = storage._weak_ref()
+        self._addresses.add(address)
+        self._to_check.append(address)
+        with suppress(IndexError):
+            for _ in range(2):  # Two for each new one, so the dead never pile up.
+                address = self._to_check.popleft()
+                if storage._expired(address):
+                    self._addresses.discard(address)
+                    storage._free_weak_ref(address)
+                else:
+                    self._to_check.append(address)
 
     def __contains__(self, storage: Storage) -> bool:
-        return storage._cdata in self._cache
+        return storage._cdata in self._addresses
 
 
 _for_sending = _WeakSet()  # These were shared only to be sent.

@@ -19,7 +19,8 @@ Reduced = Tuple[Callable[..., Any], Tuple[Any, ...]]
 
 torch: Any = sys.modules["torch"]
 reductions: Any = sys.modules["torch.multiprocessing.reductions"]
-_NEEDED = "reduce_storage reduce_tensor rebuild_storage_fd shared_cache SharedCache StorageWeakRef"
+_NEEDED = "reduce_storage reduce_tensor rebuild_storage_fd shared_cache"
+_METHODS = "_get_shared_fd _cdata _weak_ref _expired _free_weak_ref"
 BASE: Any = getattr(torch.storage, "_StorageBase", ())
 CLASSES = [
     kind
@@ -34,7 +35,7 @@ def missing() -> Optional[str]:
         return "_StorageBase"
     names = [(reductions, name) for name in _NEEDED.split()]
     names += [(BASE, "_new_shared"), (CLASSES[0], _mapper(CLASSES[0]))]
-    names += [(CLASSES[0], name) for name in ("_get_shared_fd", "_cdata")]
+    names += [(CLASSES[0], name) for name in _METHODS.split()]
     return next((name for owner, name in names if not hasattr(owner, name)), None)
 
 
