@@ -39,9 +39,28 @@ def _per_batch(batches: Any, warm_up: int, count: int) -> None:
     say("value", (now() - start) / count)
 
 
+def _shrink_mount() -> None:
+    """To Docker's default. Stock torch would die of that, so it keeps its room."""
+    if "TORCHFIX_DISABLE" not in os.environ and not parts.mount_shared_memory(64):
+        raise OSError("cannot make a private mount here")
+
+
+def with_small_mount(job: str) -> None:
+    _shrink_mount()
+    globals()[job]()
+
+
 def images(pin: bool = False) -> None:
     dataset = Constant(torch.rand(3, 224, 224), 10**6)
     _per_batch(loader(dataset, batch_size=32, pin_memory=pin), 6, 50)
+
+
+def _image() -> Any:
+    return torch.ones(3, 512, 512)
+
+
+def image_lists() -> None:
+    _per_batch(loader(Made(_image), batch_size=24, collate_fn=list), 6, 20)
 
 
 def _first(samples: List[Any]) -> Any:
@@ -275,6 +294,23 @@ def _settled_workers(batches: Any) -> List[int]:
 def worker_memory() -> None:
     _kept = _shift_collector()
     batches = iter(loader(Samples(), num_workers=4))
+    say("value", statistics.mean(map(_private_bytes, _settled_workers(batches))))
+
+
+class Annotated(Samples):
+    """2 million objects, and a loader that keeps enough of its own to start full collections."""
+
+    def __init__(self) -> None:
+        self.records, self.size = [[number] for number in range(2_000_000)], 2_000_000
+        self.cache: List[Any] = []
+
+    def __getitem__(self, index: int) -> Any:
+        self.cache = [[] for _ in range(12_000)] + self.cache[:24_000]
+        return self.records[index][0]
+
+
+def worker_memory_with_objects() -> None:
+    batches = iter(loader(Annotated()))
     say("value", statistics.mean(map(_private_bytes, _settled_workers(batches))))
 
 

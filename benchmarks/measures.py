@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from typing import Any, Callable, Dict, List, NamedTuple, Optional
 
 import jobs
@@ -88,6 +89,8 @@ def _imports(stock: str, patched: str) -> Any:
 def all_measures() -> List[Measure]:
     m, hold, native = Measure, jobs.wait_at_break, "blocked_in_native_code"
     spare = _job(jobs.receiving_descriptors, 300)
+    small, same = partial(_job, jobs.with_small_mount), "with a 64 MB `/dev/shm`"
+    objects = _job(jobs.worker_memory_with_objects)
     found = [
         m("two", "A batch of 2 small tensors", _job(jobs.two_tensors), 15, ratio=0.6),
         m("eight", "A tokenizer's 8 tensors", _job(jobs.eight_tensors), 15, ratio=0.5),
@@ -96,11 +99,15 @@ def all_measures() -> List[Measure]:
         m("bytes", "A batch of 8 MB of bytes", _job(jobs.blobs), 15, ratio=1.0),
         m("strings", "A batch of one tiny string", _job(jobs.strings), 25, ratio=1.0),
         m("images", "A batch of 32 images", _job(jobs.images), 25, ratio=1.0),
+        m("images-shm", f"32 images, {same}", small("images"), 25, ratio=1.0),
+        m("lists", "A list of 24 large images", _job(jobs.image_lists), 15, ratio=1.0),
+        m("lists-shm", f"That list, {same}", small("image_lists"), 15, ratio=1.0),
         m("first-2", "First batch, 2 workers", _job(jobs.first_batch, 2), 25, ratio=1.05),
         m("first-8", "First batch, 8 workers", _job(jobs.first_batch, 8), 15, ratio=1.05),
         m("held", "Descriptors, 8 workers", _job(jobs.loader_descriptors), 1, "", limit=40),
         m("spare", "Descriptors beyond 300 tensors'", spare, 1, "", extra=0),
         m("big", "Memory, batches of 320 images", _job(jobs.large_batch_memory), 3, "B", 1.01),
+        m("big-shm", f"That memory, {same}", small("large_batch_memory"), 3, "B", 1.01),
         m(
             "long",
             "Growth from 600 to 6,000 batches",
@@ -129,6 +136,7 @@ def all_measures() -> List[Measure]:
         m("import", "`import torchfix`", alone, 41, limit=0.002),
         m("import-torch", "`import torch`", both, 15, ratio=1.03),
         m("memory", "Memory of a worker", _job(jobs.worker_memory), 5, "B", extra=2e6),
+        m("objects", "The same, 2 million objects", objects, 3, "B", 1.0),
         m("loaders", "Growth over 1,000 loaders", _job(jobs.growth_over_loaders), 1, "B"),
         m("batches", "Growth over 100,000 batches", _job(jobs.growth_over_batches), 1, "B"),
         m("idle", "Wake-ups a minute, idle", _job(jobs.idle_wake_ups, 30), 1, "", extra=0),
