@@ -70,6 +70,25 @@ def test_a_batch_with_more_tensors_than_the_limit(collate):
     assert count_free() >= LIMIT // 4
 
 
+class CountsFree:
+    def __reduce__(self):
+        return int, (count_free(),)
+
+
+@fix("shared_memory")
+@job(start_method="fork")
+def test_a_batch_leaves_the_last_descriptors_of_a_worker_that_has_many_files_open():
+    limit_files(128)
+
+    def load(index):
+        for each in open_all()[-33:]:  # The mark is 32 from the limit.
+            os.close(each)
+        return fields(index), CountsFree()
+
+    ((batch, free),) = results(load)
+    assert values(batch.values()) == [*range(600)] and free >= 28
+
+
 @fix("shared_memory")
 @job(start_method="fork")
 def test_a_worker_that_sends_tensors_of_its_own_can_still_open_files():

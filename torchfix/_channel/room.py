@@ -15,16 +15,16 @@ KEPT, IN_TRANSIT, PROGRAMS = 1 / 4, 1 / 8, 0.0
 _LAST = 2 * framing.MOST_DESCRIPTORS  # None takes these, so that one more frame can always come.
 
 
-def lacks_descriptors(share: float) -> bool:
-    """Whether this process has got into that last share of its limit.
+def lacks_descriptors(share: float, margin: int = 0) -> bool:
+    """Whether this process has got into that last share of its limit, or within a margin of it.
 
     The kernel hands out the lowest free number, so one number tells. Counting them all would take
     milliseconds in a process that has many.
     """
     try:
-        os.get_inheritable(first_spared(share))
+        os.get_inheritable(max(0, first_spared(share) - margin))
     except OSError:
-        return False
+        return bool(margin) and lacks_descriptors(share)  # That number may be a gap.
     return True
 
 

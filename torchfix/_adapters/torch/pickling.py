@@ -55,7 +55,7 @@ class _ByProxy(Reducers):
 
 class ForMessage(_ByProxy):
     def __init__(self, workers: int) -> None:
-        super().__init__(partial(_send, workers))
+        super().__init__(partial(_send, workers, sharing.Allowance(workers)))
         self._workers = workers
 
     def add_to(self, table: ReducerTable) -> None:
@@ -83,8 +83,10 @@ def _terms(storage: Storage) -> Tuple[bool, bool]:
     return sharing.takes_descriptor(storage), sharing.is_programs(storage)
 
 
-def _send(workers: int, proxy: _Proxy) -> object:
+def _send(workers: int, allowance: sharing.Allowance, proxy: _Proxy) -> object:
     storage = proxy.storage
+    if allowance.admits(storage):
+        return _receive, (*reductions.reduce_storage(storage), True, False)
     if proxy.is_under_view or sharing.share(storage, workers):
         if storage in sharing.off_mount:  # Under `file_system`, torch would move it to the mount.
             reduced = storages.by_descriptor(storage, storages.descriptor_of(storage))

@@ -83,6 +83,39 @@ def share(storage: Storage, workers: int) -> bool:
     return True
 
 
+class Allowance:
+    """Room for the next few small storages of a message, found with one look for all of them.
+
+    A look for each, as `share` takes, costs about as much as sharing a small storage.
+    """
+
+    _COUNT, _SIZE = 16, 1 << 16
+
+    def __init__(self, workers: int) -> None:
+        self._workers, self._left = workers, 0
+
+    def admits(self, storage: Storage) -> bool:
+        """If so, the caller has torch share it by descriptor at once."""
+        if storage.is_shared() or storages.size_of(storage) > self._SIZE:
+            self._left = 0  # This one may take the room that was found.
+            return False
+        if not self._left:
+            if not self._has_room():
+                return False
+            self._left = self._COUNT
+        self._left -= 1
+        _for_sending.add(storage)
+        return True
+
+    def _has_room(self) -> bool:
+        return (
+            not storages.is_by_name()
+            and not room.lacks_descriptors(room.KEPT, 2 * self._COUNT)  # torch's, and the message's
+            and not room.lacks_maps(storages.count_mapped() + self._COUNT)
+            and room.mount_has_plenty(self._COUNT * self._SIZE, self._workers)
+        )
+
+
 def must_copy_received(storage: Storage, takes_descriptor: bool, is_programs: bool) -> bool:
     if takes_descriptor:
         # torch has closed the descriptor that came, which may be the one that tells of a lack.

@@ -7,7 +7,6 @@ import ctypes
 import io
 import os
 import sys
-from contextlib import suppress
 from typing import Any, Callable, Optional, Tuple
 
 from ..._base import stdlib
@@ -21,6 +20,7 @@ torch: Any = sys.modules["torch"]
 reductions: Any = sys.modules["torch.multiprocessing.reductions"]
 _NEEDED = "reduce_storage reduce_tensor rebuild_storage_fd shared_cache"
 _METHODS = "_get_shared_fd _cdata _weak_ref _expired _free_weak_ref"
+_CPU = torch.device("cpu")
 BASE: Any = getattr(torch.storage, "_StorageBase", ())
 CLASSES = [
     kind
@@ -53,7 +53,8 @@ def count_mapped() -> int:
 
 
 def is_cpu(storage: Storage) -> bool:
-    return not storage.is_cuda and str(getattr(storage, "device", "cpu")) == "cpu"
+    device = getattr(storage, "device", None)
+    return bool(not storage.is_cuda if device is None else device == _CPU)
 
 
 def size_of(storage: Storage) -> int:
@@ -62,7 +63,7 @@ def size_of(storage: Storage) -> int:
 
 def behind(tensor: Tensor) -> Optional[Storage]:
     """The storage of a dense tensor in the CPU's memory that is no more than its values."""
-    if tensor.requires_grad or tensor.layout is not torch.strided or tensor.device.type != "cpu":
+    if tensor.requires_grad or tensor.layout is not torch.strided or tensor.device != _CPU:
         return None
     if getattr(tensor, "is_quantized", False) or getattr(tensor, "is_nested", False):
         return None
@@ -87,9 +88,10 @@ def map_new_file(kind: type, count: int) -> Storage:
 
 
 def descriptor_of(storage: Storage) -> int:
-    with suppress(RuntimeError):  # A change of the sharing strategy has moved it to a named file.
+    try:
         return int(storage._get_shared_fd())
-    return -1
+    except RuntimeError:  # A change of the sharing strategy has moved it to a named file.
+        return -1
 
 
 def copy_to_file(storage: Storage) -> io.FileIO:
