@@ -5,8 +5,13 @@ import re
 _BOOKKEEPING = ("main", "worker", "busy")  # lines with a pid, in no fixed order
 # What stock's workers leave in TMPDIR when they end abruptly: a folder, or tempfile's trial file.
 _LITTER = re.compile(r"pymp-.*|\w{8}")
-# Stock torch 1.11 prints this at exit, or does not, as the order of its modules' clean-up has it.
-_NOISE = re.compile(r"Exception ignored in: <function StorageWeakRef.*\n(?:.*\n)+?AttributeError.*")
+# What stock torch prints in some runs only. torchfix must never print it.
+_NOISE = re.compile(
+    # At exit on 1.11, as the order of its modules' clean-up has it.
+    r"Exception ignored in: <function StorageWeakRef.*\n(?:.*\n)+?AttributeError.*"
+    # If a worker has gone, and its task queue is closed, before that queue's thread has written.
+    r"|Traceback .*\n.*queues\.py.* in _feed\n(?: .*\n)+BrokenPipeError.*"
+)
 
 
 def compare(launch, limit=0, status=0, **env):
