@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 import multiprocessing
 import os
 import resource
@@ -31,6 +32,7 @@ parity = pytest.mark.parity
 CUT_SHORT = "torchfix: DataLoader workers were stopped at the end of their grace."
 
 PROMPT = 4.0  # seconds: less than the grace, and than torch's own time-outs
+LOGGED = {"TORCHFIX_LOG_FILE": "events"}
 LONG_GRACE = {"TORCHFIX_GRACE_SECONDS": "600"}
 
 
@@ -150,6 +152,13 @@ def once_released(batches, action, *args):
     """Leaving a loop waits, so what a test does meanwhile is done on a thread."""
     lifecycle = batches._torchfix.group.lifecycle
     when(lambda: lifecycle.is_stop_requested, action, *args)
+
+
+def events(folder=".", name="events"):
+    """The lines of TORCHFIX_LOG_FILE."""
+    path = os.path.join(str(folder), name)
+    with open(path if os.path.exists(path) else os.devnull) as file:
+        return [json.loads(line) for line in file if line.endswith("\n")]
 
 
 def gone(workers):

@@ -12,7 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Dict
 
-__version__ = "0.1.0"
+__version__ = _patching.VERSION
 __all__ = ["disable", "enable", "release", "status"]
 
 
@@ -26,17 +26,20 @@ def disable() -> None:
     _patching.disable()
 
 
-def release() -> None:
-    """End the workers of every loader now, and wait until they have gone.
+def release(loader: object = ...) -> None:
+    """End the workers of this loader or iterator, or else of all, and wait until they have gone.
 
     A persistent loader starts new workers at its next epoch. A released iterator raises
-    `RuntimeError`.
+    `RuntimeError`. Any other argument, also None, is a `TypeError`.
     """
-    _patching.release()
+    if loader is ...:
+        _patching.release_all()
+    else:
+        _patching.release(loader)
 
 
 def status() -> "Dict[str, Any]":
-    """Say which fixes are on, for which torch, and why any is off, as JSON-ready data."""
+    """Say which fixes are on, for which torch and loaders, and why any is off."""
     from ._status import collect
 
     return dict(collect())

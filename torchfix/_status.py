@@ -1,12 +1,15 @@
 """What `torchfix.status()` returns."""
 
 import sys
-from typing import Dict, Optional, Union
+from typing import TYPE_CHECKING, Dict, List, Optional, Union
 
 from . import _patching
 from ._base import settings
 from ._base.protocols import TypedDict
-from ._patching import gate
+from ._patching import VERSION, gate
+
+if TYPE_CHECKING:
+    from ._reports.loaders import Loader
 
 
 class Switch(TypedDict):
@@ -20,10 +23,12 @@ class Framework(Switch):
 
 
 class Status(TypedDict):
+    version: str
     enabled: bool
     frameworks: Dict[str, Framework]
     fixes: Dict[str, Switch]
     settings: Dict[str, Union[float, str, None]]
+    loaders: List["Loader"]
 
 
 def collect() -> Status:
@@ -36,15 +41,32 @@ def collect() -> Status:
         why = why or _obstacle(name)
         fixes[name] = {"on": why is None, "reason": why}
     return {
+        "version": VERSION,
         "enabled": _patching.enabled and bool(current.fixes),
         "frameworks": frameworks,
         "fixes": fixes,
         "settings": {
             "TORCHFIX_GRACE_SECONDS": current.grace,
             "TORCHFIX_STALL_SECONDS": current.stall,
+            "TORCHFIX_TIMEOUT_SECONDS": current.timeout or None,
             "TORCHFIX_START_METHOD": current.start_method,
+            "TORCHFIX_LOG_FILE": current.log_file,
         },
+        "loaders": _loaders(),
     }
+
+
+def _loaders() -> List["Loader"]:
+    if f"{__package__}._reports.loaders" not in sys.modules:
+        return []
+    from ._reports import loaders
+
+    if not _patching.has_run_loader():
+        return loaders.describe_all([])
+    from ._caller import registry
+
+    registry.forget_inherited()
+    return loaders.describe_all(registry.groups())
 
 
 def _framework(name: str) -> Framework:

@@ -7,12 +7,26 @@ import pdb
 import signal
 import sys
 import threading
+import time
 import warnings
 from pathlib import Path
 
 import pytest
 import torch
-from support import LONG_GRACE, PROMPT, Calls, all_gone, ctrl_c, fix, indices, job, take, until
+from support import (
+    LOGGED,
+    LONG_GRACE,
+    PROMPT,
+    Calls,
+    all_gone,
+    ctrl_c,
+    events,
+    fix,
+    indices,
+    job,
+    take,
+    until,
+)
 
 import torchfix
 from torchfix._doctor.harness import is_running
@@ -196,3 +210,42 @@ def test_a_checkpoint_after_ctrl_c_does_not_count_the_batch_in_flight():
             seen.append(batch)
     second.load_state_dict(first.state_dict())
     assert indices([*seen, *second]) == list(range(12))
+
+
+@job(**LOGGED)
+def test_torchdatas_nodes_are_listed_as_stock():
+    import torchdata.stateful_dataloader
+
+    assert torchfix.status()["loaders"] == []
+    import torchdata.nodes  # noqa: F401
+
+    (entry,) = torchfix.status()["loaders"]
+    assert (entry["kind"], entry["on"], events()[0]["event"]) == ("torchdata.nodes", False, "stock")
+
+
+def fails_or_hangs(index):
+    return 1 / index and time.sleep(600)
+
+
+@job(TORCHFIX_TIMEOUT_SECONDS="2")
+def test_a_stateful_loader_names_a_sample_times_out_and_is_released():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    source = StatefulDataLoader(Calls(2, fails_or_hangs), num_workers=1)
+    batches = iter(source)
+    with pytest.raises(ZeroDivisionError, match="while it loaded sample 0 of batch 0"):
+        next(batches)
+    with pytest.raises(RuntimeError, match="timed out after 2 seconds"):
+        next(batches)
+    torchfix.release(source)
+    all_gone(PROMPT)
+
+
+@job
+def test_release_takes_a_loader_that_accelerate_has_prepared():
+    from accelerate.data_loader import prepare_data_loader
+
+    prepared = prepare_data_loader(loader(Samples(4), persistent_workers=True))
+    assert indices(prepared) == [0, 1, 2, 3] and len(torchfix.status()["loaders"]) == 1
+    torchfix.release(prepared)
+    assert torchfix.status()["loaders"] == [] and indices(prepared) == [0, 1, 2, 3]

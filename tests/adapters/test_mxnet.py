@@ -1,6 +1,7 @@
 """MXNet Gluon's DataLoader, in an environment that need not have torch."""
 
 import gc
+import inspect
 import multiprocessing
 import os
 import signal
@@ -151,3 +152,22 @@ def test_a_batch_that_cannot_be_pickled_is_an_error_with_its_cause():
 def test_batches_need_no_temporary_folder():
     tempfile.tempdir = "no-such-folder"
     assert labels(loader(9)) == list(range(9))
+
+
+@job
+@pytest.mark.parametrize("by", ["loader", "iterator"])
+def test_release_ends_one_loaders_workers(by):
+    source, other = loader(), loader(4)
+    batches, others = iter(source), iter(other)
+    kinds = [(each["kind"], len(each["workers"])) for each in torchfix.status()["loaders"]]
+    assert kinds == [("mxnet.gluon.data.DataLoader", 2)] * 2
+    torchfix.release(source if by == "loader" else batches)
+    assert len(multiprocessing.active_children()) == 2 and labels(others) == [0, 1, 2, 3]
+
+
+@pytest.mark.skipif("thread_pool" not in inspect.signature(DataLoader).parameters, reason="1.4")
+@job
+def test_a_thread_pool_is_listed_as_stock():
+    assert len(list(DataLoader(SimpleDataset([0]), 1, num_workers=1, thread_pool=True))) == 1
+    (entry,) = torchfix.status()["loaders"]
+    assert not entry["on"] and "threads" in entry["reason"]

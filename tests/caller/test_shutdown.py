@@ -112,7 +112,8 @@ def test_after_the_grace_workers_are_unwound_and_one_message_says_so(launch):
     job = launch(leave_blocked_workers, TORCHFIX_GRACE_SECONDS="0.2")
     job.wait_for("busy", 2)
     job.finish(limit=PROMPT)
-    headline, first, second, advice = job.stderr.splitlines()
+    headline, first, second, *stack, advice = job.stderr.splitlines()
+    assert stack[-2].endswith(", in blocked") and job.stderr.count(", in blocked\n") == 1
     assert headline == CUT_SHORT and "TORCHFIX_GRACE_SECONDS" in advice
     assert first.endswith("sample 0 of batch 0.") and second.endswith("sample 3 of batch 1.")
 

@@ -12,11 +12,14 @@ from pathlib import Path
 
 import pytest
 
+import torchfix
+
 pytestmark = pytest.mark.once
 ROOT = Path(__file__).resolve().parents[2]
 # Another run of the tests may be writing to a `__pycache__` while we copy.
 NOT_SOURCE = shutil.ignore_patterns(".*", "build", "dist", "__pycache__")
 COMMAND = (sys.executable, "-m", "_torchfix_entry")
+_DROPPED = ("PYTHONPATH", "TORCHFIX", "_TORCHFIX")
 IS_ON = "import sys; print('torchfix' in sys.modules)"
 # As format 1 stored them. Later releases must go on recognising these bytes.
 STORED = {
@@ -35,7 +38,7 @@ STORED = {
 
 
 def run(*command, status=0, cwd="/", **env):
-    clean = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHONPATH", "TORCHFIX"))}
+    clean = {k: v for k, v in os.environ.items() if not k.startswith(_DROPPED)}
     done = subprocess.run(
         [str(word) for word in command],
         stdout=subprocess.PIPE,
@@ -152,6 +155,46 @@ def test_run_passes_arguments_and_status_and_serves_child_interpreters(env, tmp_
         assert output == "theirs\n" * 3 + "True\n__main__ ['--help', 'a b']\n"
 
 
+def script(path, text, mode=0o755):
+    path.write_text(text)
+    path.chmod(mode)
+    return path
+
+
+def test_run_takes_any_executable_by_path(env, tmp_path):
+    body = f'yes | head -1\nPYTHONPATH=/src:$PYTHONPATH "$1" -c "{IS_ON}"\nexit 3\n'
+    script(tmp_path / "launch.sh", f"#!/bin/sh\n{body}")
+    # With SIGPIPE still ignored, `yes` would complain.
+    assert env.command("run", "./launch.sh", env.python, status=3, cwd=tmp_path) == "y\nTrue\n"
+    assert env.command("run", "env/bin/python", "-c", IS_ON, cwd=tmp_path) == "True\n"
+
+
+@pytest.mark.parametrize("name, first_line", [("a.py", "#!/bin/false"), ("a", "#!/no/python3")])
+def test_run_gives_a_python_script_to_its_own_python(env, tmp_path, name, first_line):
+    path = script(tmp_path / name, f"{first_line}\nimport sys; print(sys.executable)")
+    assert env.command("run", path) == f"{env.python}\n"
+
+
+def test_run_serves_another_environment_and_its_commands(env, tmp_path):
+    other = Scratch(tmp_path / "other")
+    (env.site / "wrapt.py").touch()
+    code = f"{IS_ON}; import wrapt; print(sys.executable)"
+    command = script(other.python.with_name("train"), f"#!{other.python}\n{code}")
+    assert env.command("run", command) == f"True\n{other.python}\n"
+
+
+@pytest.mark.parametrize("text, mode", [("#!/bin/sh\n", 0o644), ("true\n", 0o755)])
+def test_run_says_why_it_cannot_start_a_script(env, tmp_path, text, mode):
+    path = script(tmp_path / "launch.sh", text, mode)
+    (line,) = env.command("run", path, status=126).splitlines()
+    assert line.startswith(f"torchfix-dataloader: cannot run {path}: ")
+
+
+def test_version(env):
+    assert env.command("--version") == f"torchfix-dataloader {torchfix.__version__}\n"
+    assert json.loads(env.command("status", "--json"))["version"] == torchfix.__version__
+
+
 def test_run_passes_signals(execute):
     job = execute(*COMMAND, "run", "-c", "import time; print('ready', flush=True); time.sleep(600)")
     job.wait_for("ready")
@@ -160,7 +203,7 @@ def test_run_passes_signals(execute):
 
 
 def test_every_command_has_help(env):
-    for name in ("run", "enable", "disable", "status", "doctor"):
+    for name in ("run", "enable", "disable", "status", "doctor", "inspect"):
         assert f"usage: torchfix-dataloader {name}" in env.command(name, "--help")
 
 
@@ -192,4 +235,6 @@ def test_the_sdist_installs_outside_the_checkout_and_runs_doctor(tmp_path):
     assert (scratch.site / "torchfix" / "py.typed").exists()
     assert not (scratch.site / "torch").exists()  # the pinned one was good enough
     assert scratch.start() == "False\n"
+    launch = script(tmp_path / "launch.sh", f'#!/bin/sh\nPYTHONPATH=/src "$1" -c "{IS_ON}"')
+    assert scratch.command("run", launch, scratch.python) == "True\n"
     assert "torchfix passes 7" in run(scratch.python.with_name("torchfix-dataloader"), "doctor")

@@ -108,4 +108,5 @@ def test_an_error_that_survives_on_stock_is_the_same():
         with pytest.raises(Exception) as caught:
             next(batches)
         error = caught.value
+        vars(error).pop("__notes__", None)  # Ours says which sample it was.
         say(ascii(traceback.format_exception_only(type(error), error)), error.__cause__)

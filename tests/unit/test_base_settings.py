@@ -40,11 +40,28 @@ def test_seconds_accept_what_people_type(read, text, seconds):
 
 
 @pytest.mark.parametrize(
+    "text, path",
+    [(' "/Logs/A b.jsonl"\r', "/Logs/A b.jsonl"), ("~/x", "/home/x"), (" Off", None), ("", None)],
+)
+def test_a_path_accepts_what_people_type(read, monkeypatch, text, path):
+    monkeypatch.setenv("HOME", "/home")
+    found, told = read(LOG_FILE=text)
+    assert (found.log_file, told) == (path, [])
+
+
+def test_a_relative_path_stays_where_it_was_first(read, monkeypatch, tmp_path):
+    for folder in (tmp_path, "/"):
+        monkeypatch.chdir(folder)
+        assert read(LOG_FILE="stays.jsonl")[0].log_file == str(tmp_path / "stays.jsonl")
+
+
+@pytest.mark.parametrize(
     "name, text, valid",
     [
         ("DISABLE", "shutdwon", "interrupts, shutdown, pin_loop"),
         ("GRACE_SECONDS", "-1", "number of seconds"),
         ("STALL_SECONDS", "nan", "number of seconds"),
+        ("TIMEOUT_SECONDS", "10 minutes", "number of seconds"),
         ("START_METHOD", "spwan", "fork, spawn, forkserver"),
     ],
 )

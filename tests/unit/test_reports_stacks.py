@@ -2,7 +2,9 @@
 
 import faulthandler
 import tempfile
+import threading
 
+from torchfix._base import frames
 from torchfix._reports import stacks
 
 OURS = stacks.__file__
@@ -39,6 +41,17 @@ def test_this_pythons_own_format():
         f"    ({len(stack) - 1} outer frames left out)",
         "      faulthandler.dump_traceback(file)",
     ]
+
+
+def test_of_over_a_hundred_threads_none_is_taken_for_the_oldest():
+    assert not stacks.is_truncated(DUMP + "  ...\n")  # That stands for deep frames.
+    assert stacks.is_truncated(DUMP + "\n...\n") and stacks.parse(DUMP + "\n...\n") == ()
+
+
+def test_a_threads_own_dump_has_that_format_and_the_latest_counts():
+    code = compile("frames.dump(threading.get_ident())", "d\xe9j\u0101.py", "eval")
+    dump = eval(code, {"frames": frames, "threading": threading}).decode("ascii")
+    assert stacks.parse(DUMP + dump)[-1] == ("déjā.py", 1, "<module>")
 
 
 def test_a_debugger_counts_only_while_it_has_stopped():

@@ -58,10 +58,9 @@ def test_what_a_worker_has_in_hand(changes, text):
 
 
 def test_only_lost_work_is_named_at_the_end_of_the_grace():
-    assert stall.cut_short(LOADING, False) == [
-        "  Worker 1 (pid 101) was loading sample 11 of batch 5."
-    ]
-    assert stall.cut_short(idle(0), False) == stall.cut_short(LOADING, True) == []
+    text = "Worker 1 (pid 101) was loading sample 11 of batch 5."
+    assert stall.cut_short(LOADING, False) == (text, LOADING.stack)
+    assert stall.cut_short(idle(0), False) is stall.cut_short(LOADING, True) is None
 
 
 @pytest.mark.parametrize(

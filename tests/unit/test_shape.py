@@ -16,12 +16,14 @@ TREES = {
 # A folder may import those after it.
 ORDER = "__init__ cli doctor status patching adapters caller supervisor reports group worker"
 ORDER = [name.strip("_") for name in f"{ORDER} channel base".split()]
+_STATUS = "_channel/status.py"
 WRITERS = {
     "lifecycle": ["_group/lifecycle.py"],
     "traffic": ["_group/traffic.py"],
     "config": [],
     "pin": ["_caller/pin.py"],
-    "call": ["_caller/calls.py", "_caller/launch.py", "_caller/waiting.py"],
+    "call": ["_caller/calls.py", "_caller/launch.py", "_caller/waiting.py", "_reports/events.py"],
+    "header": ["_caller/calls.py", "_supervisor/supervisor.py", "_group/group.py", _STATUS],
     "group": ["_caller/calls.py"],
     "worker": [],
     "supervisor": [],

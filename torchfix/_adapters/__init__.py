@@ -1,10 +1,17 @@
 """One adapter for each iterator layout: the only code that knows a framework's private names."""
 
+import sys
 from types import ModuleType
 from typing import Sequence, Tuple
 
 from .._base.layout import Layout
 from .._base.matrix import LAYOUTS
+
+# By module, the classes of loaders and iterators, in any release.
+_CLASSES = {
+    "torch.utils.data.dataloader": ("DataLoader", "_DataLoaderIter", "_BaseDataLoaderIter"),
+    "mxnet.gluon.data.dataloader": ("DataLoader", "_MultiWorkerIter"),
+}
 
 
 class UnknownLayout(Exception):
@@ -13,6 +20,11 @@ class UnknownLayout(Exception):
 
 def release_of(version: str) -> Tuple[int, ...]:
     return tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
+
+
+def is_loader_or_iterator(thing: object) -> bool:
+    kinds = (getattr(sys.modules.get(m), n, None) for m, names in _CLASSES.items() for n in names)
+    return any(isinstance(kind, type) and isinstance(thing, kind) for kind in kinds)
 
 
 def choose(framework: str, version: str, module: ModuleType) -> Layout:

@@ -1,6 +1,6 @@
 """torchdata's `StatefulDataLoader`: torch's layout, with a worker loop and tasks of its own."""
 
-from typing import Any, Optional, Tuple
+from typing import Any, Tuple
 
 from .._base.patch import Site
 from .._base.protocols import Message
@@ -9,6 +9,7 @@ from .torch import Torch13
 
 class Stateful(Torch13):
     name = "torchdata-0.11"
+    kind = "torchdata.stateful_dataloader.StatefulDataLoader"
     gate = "_StatefulMultiProcessingDataLoaderIter"
     worker_loop = "_worker_loop"
 
@@ -21,9 +22,8 @@ class Stateful(Torch13):
     def failed_batch(self, batch: int, worker: int, error: Exception) -> Message:
         return batch, (super().failed_batch(batch, worker, error)[1], worker, None)
 
-    def error_in(self, message: Message) -> Optional[Tuple[type, str]]:
-        has_batch = self.is_task(message) and type(message[1]) is tuple
-        return super().error_in(message[1][:1]) if has_batch else None
+    def data_in(self, message: Message) -> Any:
+        return message[1][0] if self.is_task(message) and type(message[1]) is tuple else None
 
     def indices(self, task: Any) -> Any:
         return task[0]

@@ -27,6 +27,8 @@ class Config(NamedTuple):
     method: str  # the start method
     is_method_by_setting: bool  # whether TORCHFIX_START_METHOD has chosen it
     size: int = 0  # the number of workers
+    timeout: float = 0  # TORCHFIX_TIMEOUT_SECONDS, if that applies to this loader
+    dataset: str = ""  # the name of its class
 
     def transfer(self) -> Transfer:
         return self.layout.transfer(self)

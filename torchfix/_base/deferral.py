@@ -29,6 +29,7 @@ from types import FrameType
 from typing import Callable, Dict, List, Optional, Tuple, TypeVar
 
 from . import clock, frames, signals
+from .prelude import SIGTERM, prelude
 from .signals import Handler
 
 T = TypeVar("T")
@@ -114,10 +115,11 @@ class Deferral:
 
     def is_handled(self, signum: int) -> bool:
         """Whether the program handles or ignores this signal."""
-        return self._recent_handler(signum) is not None or not signals.has_default_action(signum)
+        is_default = signals.has_default_action(signum) or prelude.hides_default(signum)
+        return self._recent_handler(signum) is not None or not is_default
 
-    def has_handler(self, signum: int) -> bool:
-        """For a signal that `is_handled`: whether the program does more than ignore it."""
+    def is_heeded(self, signum: int) -> bool:
+        """Whether the program does anything but ignore this signal."""
         return self._recent_handler(signum) is not None or not signals.is_ignored(signum)
 
     def ctrl_c_raises(self) -> bool:
@@ -192,6 +194,8 @@ class Deferral:
             if handler is not None:
                 handler(signum, frame)
             return
+        if signum == SIGTERM and prelude.run is not None:
+            prelude.run()
         if not (self._timer and self._timer.has_sent(signum)) and handler is not None:
             self._pending[signum] = handler
         is_overdue = self._timer is not None and self._timer.due <= clock.now()
@@ -262,6 +266,7 @@ class Deferral:
         is_safe, self._is_safe, owners = self._is_safe, False, self._owners[:]
         try:
             try:
+                prelude.disarm()
                 self._remove_relays_and_timer()
                 self._owners.clear()
                 self._deliver(frame)

@@ -24,6 +24,16 @@ def is_ours(file: str) -> bool:
     return file.startswith(_OURS)
 
 
+def dump(thread: Optional[int]) -> bytes:
+    """One thread's stack, as faulthandler writes it. That stops at the newest 100 threads."""
+    frame, lines = sys._current_frames().get(thread or 0), ["Stack (most recent call first):\n"]
+    while frame is not None and len(lines) <= 100:
+        code, line = frame.f_code, frame.f_lineno or 0
+        lines.append(f'  File "{code.co_filename}", line {line} in {code.co_name}\n')
+        frame = frame.f_back
+    return "".join(lines).encode("ascii", "backslashreplace")
+
+
 def in_finalizer(frame: Optional[FrameType]) -> bool:
     """Whether an exception would be printed and dropped, as far as the frames show that."""
     return frame is not None and any(

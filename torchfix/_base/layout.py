@@ -31,6 +31,7 @@ class Layout:
     """Names are relative to the framework's dataloader module. None means that it has none."""
 
     name = ""  # as in compat_matrix.yaml
+    kind = ""  # what `status()` calls its loaders
     gate = ""  # the class whose constructor starts the workers
     is_pooled = False  # whether that is a loader with a `multiprocessing.Pool`, not an iterator
 
@@ -45,6 +46,7 @@ class Layout:
     reset: Optional[str] = None
     data_queue = shutdown_flag = pin_thread = ""
     pids_flag: Optional[str] = None
+    timeout: Optional[str] = None  # holds the loader's `timeout=`
     pin_flag: Optional[str] = None  # says whether a pin thread will run; without it, one does
 
     # The worker.
@@ -95,6 +97,17 @@ class Layout:
 
     def worker_count(self, call: Construction) -> int:
         return getattr(call.loader, "num_workers", 0)
+
+    def dataset(self, call: Construction) -> object:
+        return getattr(call.loader, "dataset", None)
+
+    def owners(self, call: Construction) -> Sequence[object]:
+        """The objects by which `release` knows the workers that this call starts."""
+        return call.instance, call.loader
+
+    def stands_for(self, thing: Any) -> Sequence[object]:
+        """Which of `owners` this argument of `release` means."""
+        return (thing,)
 
     def starts_workers_at_once(self, loader: Any) -> bool:
         """Whether the constructor runs nothing that can block before it starts a worker."""
@@ -159,6 +172,9 @@ class Layout:
         """The type and text of the dataset's error, if that is what a worker's message holds."""
         return None
 
+    def note_origin(self, message: Message, origin: str) -> None:
+        """Have that error say, in the main process, which worker and sample it has come from."""
+
     def transfer(self, config: "Config") -> "Transfer":
         from .transfer import Transfer
 
@@ -170,9 +186,6 @@ class Layout:
 
     def is_timeout(self, error: BaseException) -> bool:
         return False
-
-    def rank(self) -> Optional[int]:
-        return None
 
     # The worker.
 

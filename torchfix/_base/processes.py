@@ -36,6 +36,12 @@ def cpu_ticks(pid: int) -> int:
     return sum(map(int, stat(pid)[11:13]))
 
 
+def details(pid: int) -> Dict[str, str]:
+    """The lines of /proc/PID/status. `pid` may be a thread's id."""
+    lines = (line.partition(":") for line in read(f"{PROC}/{pid}/status").splitlines())
+    return {name: value.strip() for name, _, value in lines}
+
+
 def thread_id() -> int:
     """The kernel's id of this thread, or 0. `threading.get_native_id` needs Python 3.8."""
     try:
@@ -49,21 +55,27 @@ def send(pid: int, signum: int) -> None:
         os.kill(pid, signum)
 
 
+def trees(roots: Sequence[int], across_sessions: bool) -> List[int]:
+    """These processes and their descendants, each after its parent."""
+    children: Dict[int, List[int]] = {}
+    with suppress(OSError):
+        for name in filter(str.isdigit, os.listdir(PROC)):
+            fields = stat(int(name))
+            if fields and (across_sessions or fields[3] != name):
+                children.setdefault(int(fields[1]), []).append(int(name))
+    found = list(roots)
+    for pid in found:
+        found.extend(children.pop(pid, ()))
+    return found
+
+
 def kill_trees(roots: Sequence[int]) -> None:
     """Kill these processes and their descendants.
 
     One that has a session of its own is spared. That is `torch_shm_manager`, which must live to
     remove the shared-memory files of the dead.
     """
-    children: Dict[int, List[int]] = {}
-    with suppress(OSError):
-        for name in filter(str.isdigit, os.listdir(PROC)):
-            fields = stat(int(name))
-            if fields and fields[3] != name:
-                children.setdefault(int(fields[1]), []).append(int(name))
-    doomed = list(roots)
-    for pid in doomed:
-        doomed.extend(children.get(pid, ()))
+    for pid in trees(roots, across_sessions=False):
         send(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
 
 

@@ -5,7 +5,7 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Final, FrozenSet, Optional
+    from typing import Dict, Final, FrozenSet, Optional
 
 FIXES = (
     *("interrupts", "shutdown", "pin_loop", "worker", "dead_worker", "stall_report"),
@@ -15,6 +15,7 @@ DEFAULT_GRACE = 5.0
 _YES = ("1", "true", "yes", "on", "y", "t")
 _NO = ("0", "false", "no", "off", "n", "f", "none")
 _WARNED = "_TORCHFIX_WARNED"
+_paths: "Dict[str, str]" = {}  # what each path meant when it was first read
 
 
 class Settings:
@@ -22,7 +23,9 @@ class Settings:
         self.fixes: "Final" = frozenset(FIXES) - _disabled()
         self.grace: "Final" = _seconds("TORCHFIX_GRACE_SECONDS", DEFAULT_GRACE)
         self.stall: "Final" = _seconds("TORCHFIX_STALL_SECONDS", 300.0)
+        self.timeout: "Final" = _seconds("TORCHFIX_TIMEOUT_SECONDS", 0.0)
         self.start_method: "Final" = _start_method()
+        self.log_file: "Final" = _path("TORCHFIX_LOG_FILE")
 
 
 def warn_once(message: str) -> None:
@@ -40,8 +43,12 @@ def warn_once(message: str) -> None:
         print("torchfix:", message, file=sys.stderr)
 
 
+def _stripped(name: str) -> str:
+    return os.environ.get(name, "").strip().strip("\"'").strip()
+
+
 def _typed(name: str) -> str:
-    return os.environ.get(name, "").strip().strip("\"'").strip().lower()
+    return _stripped(name).lower()
 
 
 def _complain(name: str, problem: str) -> None:
@@ -73,6 +80,16 @@ def _seconds(name: str, default: float) -> float:
     if text and text not in _YES:
         _complain(name, f"is not a number of seconds (0 or more) or 'off'. Using {default:g}")
     return default
+
+
+def _path(name: str) -> "Optional[str]":
+    text = _stripped(name)
+    if not text or text.lower() in _NO:
+        return None
+    try:  # Hydra and others change the working directory after the start.
+        return _paths.setdefault(text, os.path.abspath(os.path.expanduser(text)))
+    except OSError:  # That directory has been removed.
+        return _paths.get(text, text)
 
 
 def _start_method() -> "Optional[str]":

@@ -5,6 +5,7 @@
 import _signal
 import _thread
 import ctypes
+import faulthandler
 import os
 import signal
 from contextlib import contextmanager
@@ -23,8 +24,11 @@ def existing(*names: str) -> Tuple[int, ...]:
 GROUP = existing("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 # We send this to get a thread's attention. It is ignored by default, so a late one does no harm.
 NUDGE: Optional[int] = getattr(signal, "SIGURG", None)
-# We send this for a stack dump, and only to a process that has registered it with faulthandler.
-DUMP: Optional[int] = signal.SIGRTMAX - 3 if hasattr(signal, "SIGRTMAX") else None
+# These go only to a process that has registered them with faulthandler. They ask for the stacks of
+# all threads, for that of the thread that gets the signal, and for a report of a hang in fork.
+DUMP, DUMP_OWN, FORK_ALARM = (
+    signal.SIGRTMAX - below if hasattr(signal, "SIGRTMAX") else 0 for below in (3, 4, 5)
+)
 # Our threads block these, which are all but the signals of a crash, so that the program gets them.
 ASYNCHRONOUS = {*range(1, 32), *range(getattr(signal, "SIGRTMIN", 32), signal.NSIG)}.difference(
     existing("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL")
@@ -36,6 +40,7 @@ if TYPE_CHECKING:
 else:
     Action = object
 _Words = ctypes.c_size_t * 64
+_faulthandlers_own = 0  # the address of its handler, once we have registered a signal
 
 
 def new_action() -> Action:
@@ -60,6 +65,28 @@ def has_default_action(signum: int) -> bool:
     if libc is None:
         return bool(_signal.getsignal(signum) == _signal.SIG_DFL)
     return not get_action(signum)[0]
+
+
+def register_dump(signum: int, file: int, all_threads: bool) -> bool:
+    """`faulthandler.register`, unless the program has a use of its own for this signal.
+
+    Repeat it for each loader. Python takes the signal to have its default action, and Lightning's
+    teardown puts that "back".
+    """
+    global _faulthandlers_own
+    handler = get_action(signum)[0] if signum and libc else None
+    if handler not in (0, _faulthandlers_own):
+        return False
+    if not handler:
+        faulthandler.unregister(signum)  # Otherwise it may take its handler to be in place.
+    faulthandler.register(signum, file, all_threads=all_threads)
+    _faulthandlers_own = get_action(signum)[0]
+    return True
+
+
+def unregister_dump(signum: int) -> None:
+    if get_action(signum)[0] == _faulthandlers_own:
+        faulthandler.unregister(signum)
 
 
 def restart_calls(signum: int, restart: bool) -> None:

@@ -8,7 +8,7 @@ from typing import Callable, Optional, TypeVar
 from .._base import frames
 from .._base.deferral import deferral
 from .._group.group import Call, WorkerGroup
-from .._reports import events
+from .._reports import events, log
 from . import waiting
 from .waiting import Ended, Preempted
 
@@ -33,15 +33,24 @@ def attend(group: WorkerGroup, function: Callable[..., T], *args: object) -> T:
     if group.lifecycle.error or group.is_inherited:
         raise waiting.failure(group)
     outer, call = group.call, Call()
-    group.call = call
+    group.call, group.header.waiting_since = call, call.began_at
     try:
-        return function(*args)
+        try:
+            result = function(*args)
+        finally:
+            if call.waited:
+                waiting.stop_watching_sigterm()
+        if call.has_stall_report:
+            events.on_recovery(call)
+        return result
     except Preempted as error:
         strip_frames(error)
         failure: Optional[BaseException] = events.sigterm_error(group, call.waited_since_sigterm)
         group.lifecycle.interrupt()  # Leaving the loop must not wait for the stuck worker.
     except BaseException as error:
         group.call = outer
+        if isinstance(error, StopIteration) and call.has_stall_report:
+            events.on_recovery(call)
         if isinstance(error, KeyboardInterrupt):
             group.lifecycle.interrupt()
             events.on_ctrl_c(group, call.waited)
@@ -53,13 +62,15 @@ def attend(group: WorkerGroup, function: Callable[..., T], *args: object) -> T:
         is_effect = isinstance(error, (AssertionError, RuntimeError, ValueError))
         if not (group.lifecycle.error and is_effect) and not isinstance(error, Ended):
             if group.config.layout.is_timeout(error):
-                events.on_timeout(group, error)
+                events.on_timeout(group, error, call.waited)
+            log.flush()  # The program may read the log next, or print a traceback.
             raise
         strip_frames(error)
         failure = None
     finally:
-        group.call = outer
+        group.call, group.header.waiting_since = outer, outer.began_at if outer else 0
     try:
+        log.flush()
         raise failure or waiting.failure(group)
     finally:
         del failure  # Otherwise it would hold its own traceback, through this frame.

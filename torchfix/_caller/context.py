@@ -22,6 +22,7 @@ from .._base.protocols import Message, ProcessContext
 from .._base.settings import Settings
 from .._channel.link import Link, Positions
 from .._group.handle import WorkerHandle
+from .._reports import loaders
 from .._worker import main, own_signals
 from . import launch, pin, registry, stopping
 from .fork_alarm import Alarm
@@ -64,15 +65,31 @@ def choose(
     else:
         real = call.loader.multiprocessing_context or default
     process = getattr(real, "Process", None)
-    if not (settings.fixes and isinstance(process, type) and issubclass(process, BaseProcess)):
+    if not settings.fixes:
+        return None
+    if not (isinstance(process, type) and issubclass(process, BaseProcess)):
+        is_thread = isinstance(process, type) and issubclass(process, threading.Thread)
+        reason = "its workers are threads" if is_thread else _foreign(real)
+        loaders.note_stock(layout.kind, reason)
         return None
     is_by_setting = real is default and settings.start_method is not None
     if is_by_setting:
         real = multiprocessing.get_context(settings.start_method)
     method, fixes = real.get_start_method(), Fixes(*(n in settings.fixes for n in Fixes._fields))
     stall, size = settings.stall if fixes.stall_report else 0, layout.worker_count(call)
-    config = Config(layout, fixes, settings.grace, stall, method, is_by_setting, size)
-    return (real, config) if method in launch.METHODS else None
+    if method not in launch.METHODS:
+        loaders.note_stock(layout.kind, _foreign(real))
+        return None
+    own = getattr(call.loader, "timeout", None)
+    timeout = settings.timeout if layout.timeout and not own else 0
+    dataset = type(layout.dataset(call)).__name__
+    grace = settings.grace
+    return real, Config(layout, fixes, grace, stall, method, is_by_setting, size, timeout, dataset)
+
+
+def _foreign(context: object) -> str:
+    name = getattr(context, "__name__", f"{type(context).__module__}.{type(context).__name__}")
+    return f"its multiprocessing context is a third party's{f' ({name})' if context else ''}"
 
 
 class Context:
@@ -202,7 +219,10 @@ class Context:
 
     def workers_started(self) -> None:
         """Called once the workers and the pin thread run, and before the first wait for them."""
-        iterator, self.iterator = self.iterator, None
+        iterator, self.iterator, seconds = self.iterator, None, self.group.config.timeout
+        if seconds and self._layout.timeout and self.group.workers and iterator is not None:
+            # torch's error shows this number, which should read as it was typed.
+            setattr(iterator, self._layout.timeout, seconds if seconds % 1 else int(seconds))
         if (
             self.group.workers
             and iterator is not None

@@ -7,7 +7,6 @@ file name of a frame.
 """
 
 import ctypes
-import faulthandler
 import sys
 from functools import lru_cache
 from types import CodeType
@@ -15,7 +14,7 @@ from typing import Callable, Optional
 
 from .._base import processes, signals
 from .._group.group import WorkerGroup
-from .._reports import events
+from .._reports import log
 
 _CLOCK_MONOTONIC, _SIGEV_THREAD_ID = 1, 4
 _Times = ctypes.c_long * 4
@@ -33,17 +32,13 @@ class _Event(ctypes.Structure):
 
 @lru_cache(maxsize=None)
 def _timers() -> Optional[ctypes.CDLL]:
-    """The library with POSIX timers, once our signal is safe to send. It stays registered."""
-    if sys.platform != "linux" or not signals.DUMP or not signals.has_default_action(signals.DUMP):
+    """The library with POSIX timers."""
+    if sys.platform != "linux":
         return None
     try:
-        library = (
-            signals.libc if hasattr(signals.libc, "timer_create") else ctypes.PyDLL("librt.so.1")
-        )
-        faulthandler.register(signals.DUMP, 2, all_threads=False)
-    except (OSError, RuntimeError, ValueError):
+        return signals.libc if hasattr(signals.libc, "timer_create") else ctypes.PyDLL("librt.so.1")
+    except OSError:
         return None
-    return library
 
 
 class Alarm:
@@ -51,11 +46,12 @@ class Alarm:
 
     def __init__(self, group: WorkerGroup) -> None:
         self._seconds = seconds = min(group.config.stall, 1e9)
-        self._library = _timers() if seconds else None
+        is_safe = seconds and signals.register_dump(signals.FORK_ALARM, 2, all_threads=False)
+        self._library = _timers() if is_safe else None
         thread = processes.thread_id()
-        self._timer, self._prefix = ctypes.c_void_p(), events.prefix(group)
+        self._timer, self._prefix = ctypes.c_void_p(), log.prefix()
         self._on, self._off = _Times(0, 0, int(seconds), int(seconds % 1 * 1e9)), _Times()
-        event = _Event(None, signals.DUMP or 0, _SIGEV_THREAD_ID, thread)
+        event = _Event(None, signals.FORK_ALARM, _SIGEV_THREAD_ID, thread)
         arguments = _CLOCK_MONOTONIC, ctypes.byref(event), ctypes.byref(self._timer)
         if not self._library or not thread or self._library.timer_create(*arguments):
             self._library = None

@@ -7,6 +7,8 @@ from .._base.deferral import deferral
 from .._base.layout import Construction, Layout
 from .._base.protocols import ProcessContext
 from .._base.settings import Settings
+from .._channel import requests
+from .._reports import loaders, log
 from . import calls, context, finalizers, proxies, registry, stopping
 from .context import Context
 from .state import ATTRIBUTE, IteratorState, state_of
@@ -26,6 +28,9 @@ class Constructor:
 
     def _run(self, call: Construction, settings: Settings) -> None:
         registry.forget_inherited()
+        log.use_file(settings.log_file)
+        if "stall_report" in settings.fixes:
+            requests.accept()
         chosen, outer = context.choose(self._layout, call, settings), context.current()
         try:
             context.use(None)  # A sampler may build a loader inside another's constructor.
@@ -56,6 +61,8 @@ def build(
     may_wait_first = config.method != "fork" or not layout.starts_workers_at_once(call.loader)
     ours = kind(real, config, iterator)
     group = ours.group
+    for owner in layout.owners(call):
+        group.add_owner(owner)
     try:
         with ours:
             if may_wait_first:
@@ -69,6 +76,9 @@ def build(
                 kwargs = {name: value for name, value in kwargs.items() if name != "loader"}
             context.use(ours)
             calls.attend(group, lambda: call.init(*args, **kwargs))
+        if not group.workers:
+            reason = f"{type(iterator).__name__} starts its workers in a way of its own"
+            loaders.note_stock(layout.kind, reason)
     finally:
         if group.workers:
             if layout.pids_flag:

@@ -12,7 +12,7 @@ from .._base.transfer import Reducers
 from .._channel import reducers
 from .._group.group import WorkerGroup
 from .._group.handle import WorkerHandle
-from .._reports import events
+from .._reports import events, log
 from .._supervisor.supervisor import Supervisor
 from .._worker import garbage
 from . import registry, waiting
@@ -46,7 +46,7 @@ def start(
         except (ConnectionError, EOFError):
             if not launch.has_begun:
                 raise
-            group.request_stop(events.death_error(group, worker, *launch.await_death()))
+            group.request_stop(events.on_death(group, worker, *launch.await_death()))
             raise waiting.Ended from None
         except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
             if config.is_method_by_setting and config.method != "fork":
@@ -66,6 +66,7 @@ def start(
 def _fork(supervisor: Supervisor, worker: WorkerHandle, process: BaseProcess, alarm: Alarm) -> None:
     group = supervisor.group
     supervisor.pause()
+    log.flush()  # The child would inherit the locks that a handler holds.
     for other in registry.groups():
         # A starting pin thread holds locks that the child would inherit (pytorch #130610).
         if other is not group and other.pin.thread is not None:

@@ -8,6 +8,7 @@ from .._base import stdlib
 from .._base.config import Config
 from .._base.deferral import deferral
 from .._group.group import WorkerGroup
+from .._reports import log
 from .._supervisor.supervisor import Supervisor
 from . import stopping
 
@@ -18,7 +19,7 @@ _is_exit_hook_due: Optional[Callable[[], bool]] = None
 
 def add(config: Config) -> Supervisor:
     global _pid, _is_exit_hook_due
-    supervisor = Supervisor(WorkerGroup(config), _supervisors.remove)
+    supervisor = Supervisor(WorkerGroup(config), _supervisors)
     _pid = os.getpid()
     _supervisors.append(supervisor)
     if not (_is_exit_hook_due and _is_exit_hook_due()):
@@ -34,11 +35,17 @@ def groups() -> List[WorkerGroup]:
 
 def release_all() -> None:
     forget_inherited()
-    deferral.run(None, _release_all)
+    deferral.run(None, _release, list(_supervisors))
 
 
-def _release_all() -> None:
-    ending = list(_supervisors)
+def release(thing: object) -> None:
+    """End the workers of this loader or iterator."""
+    forget_inherited()
+    ending = [each for each in list(_supervisors) if each.group.serves(thing)]
+    deferral.run(None, _release, ending)
+
+
+def _release(ending: List[Supervisor]) -> None:
     for supervisor in ending:
         supervisor.group.request_stop(
             "torchfix.release() has ended this DataLoader iterator's workers. "
@@ -54,6 +61,7 @@ def _at_exit() -> None:
         deferral.run(None, _stop_for_exit, False)
     except KeyboardInterrupt:
         deferral.run(None, _stop_for_exit, True)
+    log.before_exit()
 
 
 def _stop_for_exit(hurry: bool) -> None:

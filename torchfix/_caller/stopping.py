@@ -5,7 +5,7 @@ from typing import FrozenSet, Optional, Sequence
 
 from .._base.deferral import deferral
 from .._group.group import WorkerGroup
-from .._reports import events
+from .._reports import events, log
 from .._supervisor.supervisor import Supervisor
 
 _SLICE = 0.025  # the time between chances for a signal handler to run
@@ -37,7 +37,8 @@ def stop_all(supervisors: Sequence[Supervisor], owner: object) -> None:
         raise
     finally:
         for supervisor in supervisors:
-            events.on_stopped(supervisor.group, supervisor.escalation.cut_short)
+            events.on_stopped(supervisor.escalation.cut_short)
+        log.flush()
 
 
 def restore_grace(group: WorkerGroup) -> None:

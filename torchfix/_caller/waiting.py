@@ -1,20 +1,24 @@
 """The one loop in which the program's thread waits for a worker, and the errors that end it."""
 
 import time
+from functools import partial
 from queue import Empty
 from typing import Callable, Optional
 
 from .._base import clock
 from .._base.deferral import deferral, on_main_thread
+from .._base.prelude import prelude
 from .._base.settings import DEFAULT_GRACE
 from .._channel import control, status
 from .._group.group import Call, WorkerGroup
 from .._group.handle import WorkerHandle
+from .._reports import events, log
 from .._supervisor.escalation import TO_ANSWER
 
 # A signal that comes just before a system call, or to another thread, does not end that call. So a
 # wait is cut into slices of this length.
 _SLICE = 0.25
+_TO_REPORT = 2.0  # the longest that a SIGTERM waits for the supervisor's report
 
 
 class Ended(BaseException):
@@ -43,8 +47,10 @@ def _wait(
         check(group)
         seconds = _SLICE if timeout is None else max(0.0, min(_SLICE, timeout - waited))
         start = clock.now()
+        if call.waited and call is group.call:
+            _watch_sigterm(group, call)
         if deferral.wait(group, ready, seconds):
-            return
+            return stop_watching_sigterm() if call.waited else None
         # Any more than that was a pause: Ctrl-Z, a debugger, or the program's own handler.
         spent = min(clock.now() - start, seconds + 0.05)
         waited += spent
@@ -59,6 +65,27 @@ def _wait(
             if call.waited_since_sigterm >= 2 * (group.config.grace or DEFAULT_GRACE):
                 raise Preempted
         group.supervisor_wakeup.wake()  # A dead worker's forked child can hide the death from it.
+
+
+def _watch_sigterm(group: WorkerGroup, call: Call) -> None:
+    """This lasts beyond one `wait`, because torch ends that and begins another every 5 s."""
+    if events.is_long(group, call.waited) and on_main_thread():
+        prelude.arm(partial(_await_report, group, call))
+
+
+def stop_watching_sigterm() -> None:
+    if prelude.run is not None and on_main_thread():
+        prelude.disarm()
+
+
+def _await_report(group: WorkerGroup, call: Call) -> None:
+    """A second SIGTERM, such as the one that torchrun passes on, joins this wait."""
+    if not group.is_inherited:  # Another thread may have forked while the main one waited.
+        call.sigterm_at = call.sigterm_at or clock.now()
+        group.supervisor_wakeup.wake()
+        while not call.has_sigterm_report and clock.now() < call.sigterm_at + _TO_REPORT:
+            time.sleep(0.005)
+        log.flush()
 
 
 def safe_point(group: WorkerGroup) -> None:

@@ -20,15 +20,15 @@ def shared_folder() -> Optional[str]:
     return "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 
 
-def memory_file() -> io.FileIO:
+def memory_file(label: str = "torchfix") -> io.FileIO:
     """A file that is on no mount, so that only the limit on memory bounds its size."""
     if hasattr(os, "memfd_create"):
-        return io.FileIO(os.memfd_create("torchfix"), "r+")
+        return io.FileIO(os.memfd_create(label), "r+")
     # Python before 3.8 lacks that function, and so do conda's builds and CentOS 7's C library.
     number = _MEMFD_CREATE.get(os.uname().machine) if sys.platform == "linux" else None
     if number is None:
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
-    descriptor = _libc().syscall(number, b"torchfix", _CLOSE_ON_EXEC)
+    descriptor = _libc().syscall(number, label.encode(), _CLOSE_ON_EXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return io.FileIO(descriptor, "r+")

@@ -8,16 +8,19 @@ import ctypes
 import mmap
 import os
 import tempfile
-from typing import TYPE_CHECKING, Callable, NamedTuple, Optional, Tuple
+from typing import TYPE_CHECKING, Callable, List, NamedTuple, Optional, Tuple
 
 from .._base import stdlib
 from . import files
 from .descriptors import Duplicate
 
 STARTING, UNPICKLING, GUARDED, INITIALIZING, IDLE, LOADING, SENDING, LEAVING, DONE = range(9)
+NAMES = "starting unpickling starting initializing idle loading sending leaving exiting".split()
 UNWIND = -1
+NO_SAMPLE = -(2**63)
+PREFIX = "torchfix-status-"
 _ROW_BYTES = 128
-_DUMP_BYTES = 1 << 20  # for each worker, after the rows; only what is written takes room
+DUMP_BYTES = 1 << 20  # for each worker, after the rows; only what is written takes room
 _FLAGS = os.O_RDWR | getattr(os, "O_BINARY", 0) | getattr(os, "O_TEMPORARY", 0)
 
 if TYPE_CHECKING:  # The type checker would let a real structure have any attribute.
@@ -27,15 +30,18 @@ else:
 
 
 class Status(_Structure):
-    """One worker's words. The main process writes the first two, and the worker the others."""
+    """One worker's words. The main process writes the first three, and the worker the others."""
 
+    pid: int  # 0 until it has started, and again once it has gone
     stop: int  # 1 asks it to end after the sample in hand
     order: int  # UNWIND, or a signal to die of
     state: int  # one of the nine above
     batch: int  # the number of the batch in hand
     position: int  # which of that batch's samples is in hand, or -1 if that is not known
+    sample: int  # that sample's index if it is an `int`, or else NO_SAMPLE
     follows: int  # a bit for each signal that the worker leaves to the main process
     helper: int  # the kernel's id of the worker's helper thread
+    pipe: int  # the inode of that thread's request pipe; see `requests`
     dumps: int  # how many requests for a stack that thread has answered
     pings: int  # how many pings it has answered
     own_sigints: int  # how many SIGINTs the worker has sent to itself
@@ -47,16 +53,33 @@ class Status(_Structure):
         return Status.from_buffer_copy(self)  # type: ignore[attr-defined,no-any-return]
 
 
-Status._fields_ = [(name, ctypes.c_int64) for name in Status.__annotations__]  # type: ignore[attr-defined]
+class Header(_Structure):
+    """The main process's words, which `inspect` can read even while native code holds the GIL."""
+
+    workers: int
+    pid: int
+    waiting_since: float  # when the call that is under way began, or 0
+    helper: int  # This and the next two are as a worker's, for the supervisor while that runs.
+    pipe: int
+    dumps: int
 
 
-class _File:
+for _kind in (Status, Header):
+    _types = {int: ctypes.c_int64, float: ctypes.c_double}
+    _kind._fields_ = [(name, _types[each]) for name, each in _kind.__annotations__.items()]  # type: ignore[union-attr]
+
+
+def _rows_end(workers: int) -> int:
+    return (workers + 1) * _ROW_BYTES  # The header has the first row.
+
+
+class File:
     """One opening of the file, with a position of its own. It pickles, for a spawned worker."""
 
     def __init__(self, descriptor: int, path: str) -> None:
         self.descriptor, self._path = descriptor, path
 
-    def __reduce__(self) -> Tuple[Callable[..., "_File"], Tuple[object]]:
+    def __reduce__(self) -> Tuple[Callable[..., "File"], Tuple[object]]:
         if os.name == "posix":
             return _received, (stdlib.duplicate(self.descriptor),)
         return _opened, (self._path,)
@@ -65,46 +88,60 @@ class _File:
         close(self.descriptor)
 
 
-def _opened(path: str) -> _File:
-    return _File(os.open(path, _FLAGS), path)
+def _opened(path: str) -> File:
+    return File(os.open(path, _FLAGS), path)
 
 
-def _received(duplicate: Duplicate) -> _File:
+def _received(duplicate: Duplicate) -> File:
     descriptor = duplicate.detach()
     os.set_inheritable(descriptor, False)
-    return _File(descriptor, "")
+    return File(descriptor, "")
 
 
 class Slot(NamedTuple):
     """The way to one worker's part of the file."""
 
-    file: _File
+    file: File
     number: int
     workers: int
 
     def status(self, memory: Optional[mmap.mmap] = None) -> Status:
-        memory = memory or mmap.mmap(self.file.descriptor, self.workers * _ROW_BYTES)
-        return Status.from_buffer(memory, self.number * _ROW_BYTES)  # type: ignore[attr-defined,no-any-return]
+        memory = memory or mmap.mmap(self.file.descriptor, _rows_end(self.workers))
+        return Status.from_buffer(memory, _rows_end(self.number))  # type: ignore[attr-defined,no-any-return]
 
     def rewind(self) -> int:
         """The descriptor, at the place where faulthandler writes this worker's stacks."""
-        start = self.workers * _ROW_BYTES + self.number * _DUMP_BYTES
+        start = _rows_end(self.workers) + self.number * DUMP_BYTES
         os.lseek(self.file.descriptor, start, os.SEEK_SET)
         return self.file.descriptor
 
     def read_dump(self) -> str:
-        return os.read(self.rewind(), _DUMP_BYTES).replace(b"\0", b"").decode(errors="replace")
+        return os.read(self.rewind(), DUMP_BYTES).partition(b"\0")[0].decode(errors="replace")
 
-    def clear_dump(self) -> None:
-        used = len(os.read(self.rewind(), _DUMP_BYTES).rstrip(b"\0"))
-        os.write(self.rewind(), bytes(used))
+    def write_dump(self, text: bytes) -> None:
+        """The worker replaces all that is there. faulthandler then goes on after this text."""
+        end = os.lseek(self.file.descriptor, 0, os.SEEK_CUR)
+        start = os.lseek(self.rewind(), 0, os.SEEK_CUR)
+        os.write(self.file.descriptor, text.ljust(end - start, b"\0"))
+        os.lseek(self.file.descriptor, start + len(text), os.SEEK_SET)
+
+
+Rows = List[Tuple[Slot, Status]]
+
+
+def read(file: File) -> Tuple[Header, Rows]:
+    """The live words in another process's file."""
+    header = Header.from_buffer(mmap.mmap(file.descriptor, _ROW_BYTES))  # type: ignore[attr-defined]
+    memory = mmap.mmap(file.descriptor, _rows_end(header.workers))
+    slots = [Slot(file, number, header.workers) for number in range(header.workers)]
+    return header, [(slot, slot.status(memory)) for slot in slots]
 
 
 class StatusFile:
     """The main process's opening of the file, and one in stock for each worker."""
 
     def __init__(self, workers: int) -> None:
-        descriptor, path = tempfile.mkstemp(prefix="torchfix-", dir=files.shared_folder())
+        descriptor, path = tempfile.mkstemp(prefix=PREFIX, dir=files.shared_folder())
         os.close(descriptor)
         try:
             self._file, *self._unclaimed = (_opened(path) for _ in range(workers + 1))
@@ -113,8 +150,10 @@ class StatusFile:
                 os.unlink(path)
         self._workers = workers
         # The rows are written now because, once shared memory is full, a first touch is a SIGBUS.
-        os.write(self._file.descriptor, bytes(workers * _ROW_BYTES))
-        self.memory = mmap.mmap(self._file.descriptor, workers * _ROW_BYTES)
+        os.write(self._file.descriptor, bytes(_rows_end(workers)))
+        self.memory = mmap.mmap(self._file.descriptor, _rows_end(workers))
+        self.header: Header = Header.from_buffer(self.memory)  # type: ignore[attr-defined]
+        self.header.workers, self.header.pid = workers, os.getpid()
 
     def slots(self, worker: int) -> Tuple[Slot, Slot]:
         """One for the main process, and one to give to that worker."""

@@ -1,12 +1,11 @@
 """The command line."""
 
 import argparse
-import os
-import shutil
 import sys
 from typing import List, Optional
 
-from . import hook, reports
+from .._patching import VERSION
+from . import hook, reports, run
 
 _RUN_USAGE = "torchfix-dataloader run (SCRIPT | -m MODULE | COMMAND) [ARGS ...]"
 
@@ -15,6 +14,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="torchfix-dataloader", description="Make PyTorch's DataLoader stop cleanly."
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {VERSION}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
 
     def add(name: str, text: str, usage: Optional[str] = None) -> argparse.ArgumentParser:
@@ -27,7 +27,10 @@ def _parser() -> argparse.ArgumentParser:
         help="as a marked block in sitecustomize.py, and not as a .pth file",
     )
     add("disable", "Remove the start-up hook that `enable` added.")
+    inspect = add("inspect", "Ask a running job where its loaders, workers and main thread are.")
+    inspect.add_argument("pid", type=int, metavar="PID", help="a rank, or its launcher")
     for command in (
+        inspect,
         add("status", "Show torch, its layout, each fix, the settings and the start-up hook."),
         add("doctor", "Stop real loaders on this torch, stock beside patched. Takes a minute."),
     ):
@@ -43,6 +46,8 @@ def main(argv: List[str], clash: Optional[str]) -> int:
     try:
         if args.command == "status":
             return reports.status(args.json, clash)
+        if args.command == "inspect":
+            return _inspect(args.pid, args.json)
         if args.command == "doctor":
             return reports.doctor(args.json, clash)
         if args.command == "enable":
@@ -69,19 +74,21 @@ def _enable(sitecustomize: bool) -> int:
 def _run(argv: List[str]) -> int:
     if not argv:
         return _fail(f"nothing to run. Usage: {_RUN_USAGE}", 2)
-    boot = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")]))
-    is_command = not argv[0].startswith("-") and not os.path.exists(argv[0])
-    beside_python = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
-    program = is_command and shutil.which(argv[0], path=beside_python)
-    command = [program, *argv[1:]] if program else [sys.executable, *argv]
-    if os.name != "posix":  # there, exec returns to the shell before the program has ended
-        import signal
-        import subprocess
+    try:
+        return run.run(argv)
+    except OSError as error:
+        hint = "It must be executable, and a script's first line must name its interpreter."
+        return _fail(f"cannot run {argv[0]}: {error.strerror}. {hint}", 126)
 
-        signal.signal(signal.SIGINT, lambda *_: None)
-        return subprocess.call(command)
-    os.execv(command[0], command)  # the program takes our pid, so signals and its status pass
+
+def _inspect(pid: int, as_json: bool) -> int:
+    from . import inspection, ranks
+
+    try:
+        inspection.inspect(pid, as_json)
+    except ranks.CannotAsk as error:
+        return _fail(str(error))
+    return 0
 
 
 def _fail(message: str, status: int = 1) -> int:

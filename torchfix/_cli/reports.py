@@ -66,7 +66,7 @@ def status(as_json: bool, clash: Optional[str]) -> int:
     def state(item: _status.Switch) -> str:
         return _paint("on", True) if item["on"] else f"{_paint('off', False)}: {item['reason']}"
 
-    rows = [("python", facts["python"])]
+    rows = [("torchfix", facts["version"]), ("python", facts["python"])]
     for name, item in facts["frameworks"].items():
         if item["version"]:
             rows.append((name, f"{item['version']}, layout {item['layout']}, {state(item)}"))
@@ -78,7 +78,7 @@ def status(as_json: bool, clash: Optional[str]) -> int:
     rows.append(("start-up hook", ", ".join(facts["hooks"]) or "none"))
     rows.append(("name clash", _paint(clash, False) if clash else "none"))
     for name, text in rows:
-        print(f"{name:24}{text}")
+        print(f"{name:26}{text}")
     return 0
 
 

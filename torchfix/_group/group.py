@@ -5,26 +5,32 @@ A group never holds its iterator, so that dropping the iterator can stop the gro
 
 import os
 import threading
+import weakref
+from contextlib import suppress
 from multiprocessing import Pipe
-from typing import List, Optional, Tuple
+from typing import Callable, List, Optional, Tuple
 
 from .._base import clock, processes
 from .._base.config import Config
 from .._base.wakeup import LockWakeup, PipeWakeup
-from .._channel.status import Slot, StatusFile
+from .._channel import requests
+from .._channel.status import Header, Slot, StatusFile
 from .handle import WorkerHandle
 from .lifecycle import Lifecycle
 from .traffic import Traffic
 
 
 class Call:
-    """One call from the program into the iterator. Only the caller writes it."""
+    """One call from the program into the iterator. Only the caller writes it, but for these two."""
+
+    has_stall_report = has_sigterm_report = False
 
     def __init__(self) -> None:
         self.thread, self.began_at = threading.get_ident(), clock.now()
         self.waited = self.waited_since_sigterm = 0.0
         self.is_waiting = False  # Otherwise it is in the sampler, or in unpickling a batch.
         self.starting: Optional[int] = None  # the worker whose `start()` is under way
+        self.sigterm_at = 0.0  # when the caller has got a SIGTERM, after a long wait
 
 
 class PinState:
@@ -62,9 +68,13 @@ class WorkerGroup:
         self.endpoints: List[Endpoint] = []
         self.queues: List[object] = []  # the multiprocessing queues behind those
         self.oom_kills = processes.oom_kills() if config.fixes.stall_report else None
+        self._owners: List[Callable[[], object]] = []
         self._pids_key: Optional[int] = None
         self._placeholders = processes.occupy_standard_descriptors()
         self._status_file: Optional[StatusFile] = StatusFile(config.size)
+        self.header = self._status_file.header
+        self.requests = requests.pipe() if config.fixes.stall_report else None
+        self.header.pipe = requests.inode(self.requests)
         ends = Pipe()
         self.stopping = PipeWakeup(*ends)  # Nobody reads this one, so it stays readable for good.
         self.supervisor_wakeup = PipeWakeup(*reversed(ends))
@@ -75,6 +85,15 @@ class WorkerGroup:
 
     def live_workers(self) -> List[WorkerHandle]:
         return [worker for worker in self.workers if worker.is_live]
+
+    def serves(self, thing: object) -> bool:
+        """Whether these are the workers of that loader or iterator."""
+        meant = {id(each) for each in self.config.layout.stands_for(thing) if each is not None}
+        return any(id(owner()) in meant for owner in self._owners)
+
+    def add_owner(self, owner: object) -> None:
+        with suppress(TypeError):  # A program's stand-in for a loader may allow no weak reference.
+            self._owners.append(weakref.ref(owner))
 
     def batches_in_transit(self, worker: WorkerHandle) -> int:
         return worker.status.put - self.traffic.received[worker.number]
@@ -131,7 +150,7 @@ class WorkerGroup:
     def disown(self) -> None:
         """Called in a forked child, which must neither take batches nor keep the workers alive."""
         self.lifecycle.stop(0)
-        self._status_file = None
+        self._status_file, self.header, self.requests = None, Header(), None
         for worker in self.workers:
             worker.close_our_ends()  # A worker lives for as long as anyone holds its lifeline.
 
@@ -140,6 +159,7 @@ class WorkerGroup:
         for worker in self.workers:
             worker.close()
         self.endpoints, self.queues, self._status_file = [], [], None
+        self.header, self.requests = Header(), None
         self.traffic.close()
         self.stopping.close()
         self.supervisor_wakeup.close()

@@ -35,6 +35,7 @@ class WorkerHandle:
         popen = stdlib.Popen(process, self._terminate)
         self._close_far_ends()
         self.process, self.pid, self.popen = process, popen.pid, popen
+        self.status.pid = self.pid
 
     def has_exited(self) -> bool:
         return self.popen is not None and self.popen.has_exited()
@@ -42,10 +43,12 @@ class WorkerHandle:
     def give_up(self) -> None:
         if self.popen is not None:
             self.popen.give_up()
+        self.status.pid = 0
 
-    def ask(self, request: bytes) -> None:
+    def ask(self, request: bytes) -> bool:
         with suppress(OSError):
-            self.control.send(request)
+            return bool(self.control.send(request))
+        return False
 
     def close_our_ends(self) -> None:
         self.channel.close()

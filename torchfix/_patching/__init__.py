@@ -14,12 +14,15 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import ModuleType
 
+VERSION = "0.1.0"  # This is here because Meta's linter can overwrite the package's `__init__`.
 FRAMEWORKS = {
     "torch.utils.data.dataloader": "torch",
     "torchdata.stateful_dataloader.stateful_dataloader": "torchdata",
     "mxnet.gluon.data.dataloader": "mxnet",
 }
-_WATCHED = (*FRAMEWORKS, "torch._dynamo")
+# These have workers of their own making, and are only listed as left stock.
+_UNPATCHED = ("torchdata.nodes", "torchdata.dataloader2")
+_WATCHED = (*FRAMEWORKS, *_UNPATCHED, "torch._dynamo")
 _PACKAGE = __name__.partition(".")[0]
 
 enabled = False
@@ -55,16 +58,34 @@ def disable() -> None:
             gate.detach_all()
 
 
-def release() -> None:
-    if f"{_PACKAGE}._caller.registry" in sys.modules:
+def has_run_loader() -> bool:
+    return f"{_PACKAGE}._caller.registry" in sys.modules
+
+
+def release_all() -> None:
+    if has_run_loader():
         from .._caller import registry
 
         registry.release_all()
 
 
+def release(thing: object) -> None:
+    from .. import _adapters
+
+    if not _adapters.is_loader_or_iterator(thing):
+        kind = type(thing).__name__
+        raise TypeError(f"torchfix.release() takes a DataLoader or its iterator, not {kind}")
+    if has_run_loader():
+        from .._caller import registry
+
+        registry.release(thing)
+
+
 def _on_import(module: "ModuleType") -> None:
     from . import gate
 
+    if module.__name__ in _UNPATCHED:
+        return gate.note_stock(module.__name__, "it runs threads and processes of its own")
     if module.__name__ not in FRAMEWORKS:
         return gate.hide_from_dynamo()
     with _lock:

@@ -7,6 +7,7 @@ passes the gate loads the fixes and wrapt, and applies the other patches. So `im
 
 import sys
 from _thread import RLock
+from contextlib import suppress
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Dict, Optional
 
@@ -35,6 +36,10 @@ class Target:
             self.layout = _adapters.choose(self.name, self.version, self.module)
             self.layout.prepare_exit()
             patches.apply(table.IMPORT, self.layout, self.module)
+            if "stall_report" in settings.Settings().fixes:
+                from .._channel import requests
+
+                requests.accept()
         except _adapters.UnknownLayout as error:
             self._give_up(str(error))
         except Exception as error:  # It would otherwise come out of the program's `import torch`.
@@ -54,7 +59,7 @@ class Target:
 
                 constructor = Constructor(self.layout)
                 patches.apply(table.LOAD, self.layout, self.module)
-            except (ImportError, AttributeError, KeyError) as error:
+            except Exception as error:
                 return self._give_up(f"patching failed with {error!r}")
             self.constructor = constructor
             hide_from_dynamo()
@@ -62,6 +67,7 @@ class Target:
     def _give_up(self, problem: str) -> None:
         self.problem = problem
         settings.warn_once(f"{self.name} {self.version} keeps its stock DataLoader: {problem}")
+        note_stock(self.layout.kind if self.layout else f"{self.name}'s DataLoader", problem)
 
 
 DYNAMO = "torch._dynamo"
@@ -80,6 +86,10 @@ def detach_all() -> None:
     with _lock:
         patches.undo()
         is_loaded = any(target.constructor for target in targets.values())
+        if targets:
+            from .._channel import requests
+
+            requests.refuse()
         targets.clear()
         if is_loaded:
             from .._caller import methods
@@ -94,6 +104,15 @@ def obstacle() -> Optional[str]:
         if getattr(sys.modules.get(name), record, None):
             return f"{name.partition('.')[0]} has monkey-patched the standard library"
     return None
+
+
+def note_stock(kind: str, reason: str) -> None:
+    with suppress(Exception):  # The reason may be that our own modules do not load.
+        from .._reports import loaders, log
+
+        log.use_file(settings.Settings().log_file)
+        loaders.note_stock(kind, reason)
+        log.flush()
 
 
 def hide_from_dynamo() -> None:
@@ -111,7 +130,11 @@ def gate(site: Site) -> object:
     def __init__(self: object, *args: Any, **kwargs: Any) -> None:
         call = Construction(target.module, self, site.bind(self), args, kwargs)
         is_open = targets.get(target.name) is target and not target.problem
-        if not is_open or layout.worker_count(call) <= 0 or obstacle():
+        if not is_open or layout.worker_count(call) <= 0:
+            return call.init(*args, **kwargs)
+        reason = obstacle()
+        if reason:
+            note_stock(layout.kind, reason)
             return call.init(*args, **kwargs)
         if not target.constructor:
             # Code cannot be hidden from Dynamo before it is imported, so turn Dynamo off meanwhile.

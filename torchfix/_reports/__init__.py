@@ -1,1 +1,1 @@
-"""Runs on the caller or the supervisor. Only `gather`, `locks` and `events` touch a process."""
+"""Runs on the caller or the supervisor. `death`, `stall` and `stacks` touch no process."""

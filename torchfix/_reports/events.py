@@ -1,48 +1,59 @@
-"""Which report is given when, and where it goes. A report that fails never costs the run."""
+"""Which report is given when. A report that fails never costs the run."""
 
-import sys
+import json
 from contextlib import suppress
-from typing import Deque, List, Optional
+from threading import main_thread
+from typing import Deque, List, Optional, Sequence
 
+from .._base import clock, frames
+from .._channel import requests
 from .._group.group import Call, WorkerGroup
 from .._group.handle import WorkerHandle
-from . import death, gather, stacks, stall
+from . import death, gather, loaders, log, stacks, stall
 
-LONG_WAIT = 5.0  # After a wait this long, a Ctrl-C says where the worker was.
+LONG_WAIT = 5.0  # After a wait this long, a Ctrl-C or a SIGTERM says where the worker was.
 
 
-def prefix(group: WorkerGroup) -> str:
-    rank = gather.rank(group)
-    return "torchfix: " if rank is None else f"torchfix: rank {rank}: "
+def is_long(group: WorkerGroup, waited: float) -> bool:
+    return bool(group.config.stall) and waited >= min(LONG_WAIT, group.config.stall)
 
 
 def on_stall(group: WorkerGroup, call: Call, waited: float) -> None:
     lines = _describe(group, patience=0.5, call=call)
-    if group.call is call:
-        _print(group, f"DataLoader has waited {_span(waited)}. The run goes on.", lines)
+    if lines and group.call is call:
+        call.has_stall_report = True
+        _report("stall", f"DataLoader has waited {_span(waited)}. The run goes on.", lines, waited)
+
+
+def on_recovery(call: Call) -> None:
+    waited = clock.now() - call.began_at
+    log.emit("recovery", f"DataLoader has gone on after {_span(waited)}.", seconds=round(waited, 1))
+    log.flush()  # The program may end next.
 
 
 def on_ctrl_c(group: WorkerGroup, waited: float) -> None:
-    if group.config.stall and waited >= min(LONG_WAIT, group.config.stall):
-        lines = _describe(group, patience=0.1)
-        _print(group, f"DataLoader had waited {_span(waited)} when interrupted.", lines)
+    if is_long(group, waited):
+        headline = f"DataLoader had waited {_span(waited)} when interrupted."
+        _report("interrupt", headline, _describe(group, patience=0.1), waited)
 
 
-def on_timeout(group: WorkerGroup, error: BaseException) -> None:
-    """Add the stall report to the error's text."""
-    lines = _describe(group, patience=0.5) if group.config.fixes.stall_report else []
-    if lines:
-        error.args = ("\n".join([str(error), f"{prefix(group)}the state of the loader:", *lines]),)
+def on_sigterm(group: WorkerGroup) -> None:
+    """The supervisor calls this for the main process's SIGTERM, and for each worker's."""
+    call = group.call
+    if call is None or call.has_sigterm_report:
+        return
+    is_waiting = call.is_waiting or call.sigterm_at
+    waited = call.waited if is_waiting else clock.now() - call.began_at
+    if is_long(group, waited):
+        lines = _describe(group, patience=0.2, call=None if is_waiting else call)
+        _report("sigterm", f"DataLoader had waited {_span(waited)} at SIGTERM.", lines, waited)
+        call.has_sigterm_report = True
 
 
-def on_stopped(group: WorkerGroup, cut_short: Deque[str]) -> None:
-    lines = []
-    with suppress(IndexError):  # Two threads may stop the same group.
-        while True:
-            lines.append(cut_short.popleft())
-    if lines:
-        headline = "DataLoader workers were stopped at the end of their grace."
-        _print(group, headline, stall.summarize_cut_short(lines))
+def on_timeout(group: WorkerGroup, error: BaseException, waited: float) -> None:
+    if group.config.timeout:
+        error.args = (f"{error}\n{log.prefix()}that limit is TORCHFIX_TIMEOUT_SECONDS.",)
+    _explain(group, error, waited)
 
 
 def sigterm_error(group: WorkerGroup, waited: float) -> RuntimeError:
@@ -50,11 +61,35 @@ def sigterm_error(group: WorkerGroup, waited: float) -> RuntimeError:
         f"DataLoader has waited {_span(waited)} for a batch since SIGTERM. This error gives the "
         "program time to save; the iterator can go on."
     )
-    on_timeout(group, error)
+    _explain(group, error, waited)
     return error
 
 
-def death_error(group: WorkerGroup, worker: WorkerHandle, pid: int, code: Optional[int]) -> str:
+def _explain(group: WorkerGroup, error: BaseException, waited: float) -> None:
+    """Add the stall report to the error's text."""
+    lines = _describe(group, patience=0.5) if group.config.fixes.stall_report else []
+    if lines:
+        error.args = ("\n".join([str(error), f"{log.prefix()}the state of the loader:", *lines]),)
+    log.emit("timeout", str(error), seconds=round(waited, 1))
+
+
+def on_stopped(cut_short: Deque[stall.CutShort]) -> None:
+    losses = []
+    with suppress(IndexError):  # Two threads may stop the same group.
+        while True:
+            losses.append(cut_short.popleft())
+    if losses:
+        headline = "DataLoader workers were stopped at the end of their grace."
+        log.emit("cut_short", "\n".join([headline, *stall.summarize_cut_short(losses)]))
+
+
+def on_kill(worker: WorkerHandle) -> None:
+    text = f"DataLoader worker {worker.number} (pid {worker.pid}) did not stop, and was killed."
+    log.emit("worker_kill", text, worker_pid=worker.pid)
+
+
+def on_death(group: WorkerGroup, worker: WorkerHandle, pid: int, code: Optional[int]) -> str:
+    """Returns the text of the error."""
     facts = death.Death(pid, code, worker.status.order, has_started=worker.popen is not None)
     text = death.headline(facts)
     if group.config.fixes.stall_report:
@@ -62,8 +97,24 @@ def death_error(group: WorkerGroup, worker: WorkerHandle, pid: int, code: Option
             lines = death.explain(
                 facts, gather.worker(group, worker), gather.evidence(group, worker)
             )
-            text += f"\n{prefix(group)}" + "\n".join(lines)
+            text += f"\n{log.prefix()}" + "\n".join(lines)
+    log.emit("worker_death", text, worker_pid=pid)
     return text
+
+
+def on_dataset_error(kind: str, origin: str, traceback: str) -> None:
+    lines = [f"  {line}" for line in traceback.splitlines()]
+    log.emit("dataset_error", "\n".join([f"{kind} was raised in {origin}.", *lines]))
+
+
+def on_inspect(groups: Sequence[WorkerGroup]) -> None:
+    """The answer is the main thread's stack, and then one line of JSON."""
+    text = frames.dump(main_thread().ident)
+    with suppress(Exception):  # An index may have a `__repr__` of its own.
+        facts = {"rank": log.rank(), "loaders": loaders.describe_all(groups)}
+        text += json.dumps(facts).encode() + b"\n"
+    with suppress(OSError):
+        requests.answer(text)
 
 
 def _describe(group: WorkerGroup, patience: float, call: Optional[Call] = None) -> List[str]:
@@ -90,9 +141,6 @@ def _span(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
 
 
-def _print(group: WorkerGroup, headline: str, lines: List[str]) -> None:
+def _report(event: str, headline: str, lines: List[str], waited: float) -> None:
     if lines:
-        # stderr may be closed or None, or the collector may have called us from a write to it.
-        with suppress(Exception):
-            sys.stderr.write("\n".join([prefix(group) + headline, *lines, ""]))
-            sys.stderr.flush()
+        log.emit(event, "\n".join([headline, *lines]), seconds=round(waited, 1))

@@ -1,6 +1,8 @@
-"""What a report is made from, and the phrases that several reports share."""
+"""What a report is made from."""
 
 from typing import List, NamedTuple, Optional, Tuple
+
+from .._base import naming
 
 Stack = Tuple[Tuple[str, int, str], ...]  # file, line and function, outermost first
 
@@ -24,23 +26,10 @@ class Worker(NamedTuple):
 
     @property
     def in_hand(self) -> str:
-        """The sample that it is loading, or the batch if that is all we know."""
-        indices = self.indices or []
-        position = 0 if len(indices) == 1 else self.position
-        if 0 <= position < len(indices) and indices[position] is not None:
-            return f"sample {repr(indices[position])[:200]} of batch {self.batch}"
-        return name_batch(self.batch, indices)
+        return naming.name_sample(self.batch, self.position, self.indices or [])
 
 
 class Owed(NamedTuple):
     batch: int
     worker: int
     indices: List[object]
-
-
-def name_batch(batch: int, indices: List[object]) -> str:
-    if all(index is None for index in indices):  # An iterable dataset has no indices.
-        return f"batch {batch}"
-    shown = ", ".join(repr(index)[:80] for index in indices[:32])
-    more = f", ... ({len(indices)} in all)" if len(indices) > 32 else ""
-    return f"batch {batch}, of sample indices [{shown}{more}]"

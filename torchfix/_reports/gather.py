@@ -1,28 +1,22 @@
 """Take facts from a live group, without harming a worker."""
 
-import os
 import shutil
 import sys
 import time
 import traceback
 from contextlib import suppress
+from functools import partial
 from types import FrameType
 from typing import Dict, List, Optional, Sequence, Tuple
 
-from .._base import clock, frames, processes, signals
+from .._base import frames, naming, processes
 from .._base.deferral import deferral
 from .._channel import control, files, status
 from .._group.group import Call, WorkerGroup
 from .._group.handle import WorkerHandle
-from . import locks, stacks
+from . import dumps, locks, stacks
 from .death import Evidence
 from .facts import Owed, Stack, Worker
-
-
-def rank(group: WorkerGroup) -> object:
-    names = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
-    ranks = [group.config.layout.rank(), *map(os.environ.get, names)]
-    return next((rank for rank in ranks if str(rank).isdigit()), None)
 
 
 def worker(group: WorkerGroup, handle: WorkerHandle) -> Worker:
@@ -38,9 +32,7 @@ def owed(group: WorkerGroup) -> List[Owed]:
 
 
 def _indices(group: WorkerGroup, task: object) -> List[object]:
-    indices = group.config.layout.indices(task)
-    indices = indices.tolist() if hasattr(indices, "tolist") else indices
-    return list(indices) if isinstance(indices, (list, tuple, range)) else [indices]
+    return naming.listed(group.config.layout.indices(task))
 
 
 def evidence(group: WorkerGroup, dead: WorkerHandle) -> Evidence:
@@ -72,36 +64,19 @@ def stuck_workers(group: WorkerGroup, patience: float) -> List[Worker]:
                 and locks.is_deadlocked(handle.pid, handle.status.helper),
             )
         )
-    can_answer = (handle for handle in live if handle.status.state >= status.INITIALIZING)
-    found = _stacks([each for each in can_answer if each.status.state != status.IDLE], patience)
-    return [each._replace(stack=found.get(each.number, ())) for each in workers]
+    found = busy_stacks(live, patience)
+    return [each._replace(stack=found.get(each.pid, ())) for each in workers]
 
 
-def _stacks(handles: Sequence[WorkerHandle], patience: float) -> Dict[int, Stack]:
-    answers = {handle: handle.status.dumps for handle in handles}
-    for handle in handles:
-        if handle.slot is not None:
-            handle.slot.clear_dump()
-        handle.ask(control.ASK_STACK)
-    silent, deadline = handles, clock.now() + patience
-    while silent and clock.now() < deadline:
-        time.sleep(0.005)
-        silent = [handle for handle in silent if handle.status.dumps == answers[handle]]
-    # In a silent worker a sample holds the GIL. Its frames stand still, so faulthandler's signal
-    # handler can read them.
-    for handle in silent:
-        # A signal would end a sleeping thread's system call early, so the helper thread takes it.
-        is_running = processes.state(handle.pid) == "R"
-        target = handle.pid if is_running else handle.status.helper or handle.pid
-        if handle.is_live and signals.DUMP:
-            processes.send(target, signals.DUMP)
-    found: Dict[int, Stack] = {}
-    deadline = clock.now() + patience
-    while True:
-        before, found = found, {handle.number: stacks.parse(_dump(handle)) for handle in handles}
-        if not silent or clock.now() > deadline or (found == before and all(found.values())):
-            return found
-        time.sleep(0.02)
+def busy_stacks(handles: Sequence[WorkerHandle], patience: float) -> Dict[int, Stack]:
+    can_answer = (handle for handle in handles if handle.status.state >= status.INITIALIZING)
+    busy = [_subject(handle) for handle in can_answer if handle.status.state != status.IDLE]
+    return dumps.take(busy, patience)
+
+
+def _subject(handle: WorkerHandle) -> dumps.Subject:
+    ask, read = partial(handle.ask, control.ASK_STACK), partial(_dump, handle)
+    return dumps.Subject(handle.pid, handle.status.helper, ask, lambda: handle.status.dumps, read)
 
 
 def _dump(handle: WorkerHandle) -> str:

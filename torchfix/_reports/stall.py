@@ -1,14 +1,16 @@
 """The texts about workers that are stuck: who, where, and what to do about it."""
 
-from typing import Dict, List, Sequence, Tuple
+from typing import Dict, List, Optional, Sequence, Tuple
 
+from .._base.naming import name_batch
 from .._channel import status
 from . import stacks
-from .facts import Owed, Stack, Worker, name_batch
+from .facts import Owed, Stack, Worker
 
+CutShort = Tuple[str, Stack]
 _GROUPS = 4  # A report shows this many groups of workers that have the same stack.
 _LINES = 8  # It names this many workers that were cut short.
-_SYSTEM_STATES = {
+SYSTEM_STATES = {
     "S": "asleep",
     "D": "asleep in the kernel, likely on a disk or a network file system",
     "T": "stopped by a signal",
@@ -55,7 +57,7 @@ def _activity(worker: Worker) -> str:
     if worker.state == status.IDLE and worker.system_state in ("S", "R", ""):
         return "idle"
     activity = (
-        "using the CPU" if worker.uses_cpu else _SYSTEM_STATES.get(worker.system_state, "busy")
+        "using the CPU" if worker.uses_cpu else SYSTEM_STATES.get(worker.system_state, "busy")
     )
     return f"still starting, {activity}" if worker.state < status.INITIALIZING else activity
 
@@ -88,17 +90,21 @@ def _advice(culprit: Worker, method: str) -> str:
     return "  If loading is just this slow, raise TORCHFIX_STALL_SECONDS."
 
 
-def cut_short(worker: Worker, is_killed: bool) -> List[str]:
+def cut_short(worker: Worker, is_killed: bool) -> Optional[CutShort]:
     """What this worker loses as it is unwound or killed at the end of the grace, if anything."""
     if is_killed and worker.state >= status.LEAVING:
-        return [f"  {worker.name} was killed in its clean-up or its exit hooks."]
+        return f"{worker.name} was killed in its clean-up or its exit hooks.", worker.stack
     if not is_killed and worker.state == status.LOADING:
-        return [f"  {worker.name} was loading {worker.in_hand}."]
+        return f"{worker.name} was loading {worker.in_hand}.", worker.stack
     if not is_killed and worker.state == status.INITIALIZING:
-        return [f"  {worker.name} was in its set-up."]
-    return []
+        return f"{worker.name} was in its set-up.", worker.stack
+    return None
 
 
-def summarize_cut_short(lines: List[str]) -> List[str]:
-    more = [f"  And {len(lines) - _LINES} more."] if len(lines) > _LINES else []
-    return [*lines[:_LINES], *more, "  To let such work finish, raise TORCHFIX_GRACE_SECONDS."]
+def summarize_cut_short(losses: Sequence[CutShort]) -> List[str]:
+    groups: Dict[Stack, List[str]] = {}
+    for text, stack in losses[:_LINES]:
+        groups.setdefault(stack, []).append(f"  {text}")
+    lines = [line for stack, texts in groups.items() for line in texts + stacks.render(stack, 4)]
+    more = [f"  And {len(losses) - _LINES} more."] if len(losses) > _LINES else []
+    return [*lines, *more, "  To let such work finish, raise TORCHFIX_GRACE_SECONDS."]

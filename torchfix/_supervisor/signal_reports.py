@@ -6,14 +6,15 @@ from typing import Dict, Tuple
 from .._base import signals
 from .._base.deferral import deferral
 from .._channel import control, status
+from .._group.group import WorkerGroup
 from .._group.handle import WorkerHandle
-from .._group.lifecycle import Lifecycle
+from .._reports import events
 from .escalation import Escalation
 
 
 class SignalReports:
-    def __init__(self, lifecycle: Lifecycle, escalation: Escalation) -> None:
-        self._lifecycle, self._escalation = lifecycle, escalation
+    def __init__(self, group: WorkerGroup, escalation: Escalation) -> None:
+        self._group, self._lifecycle, self._escalation = group, group.lifecycle, escalation
         self._sigints: Dict[int, int] = {}  # how many each worker has reported
         self._ctrl_c_count = 0
         self._was_handled: Dict[Tuple[int, int], bool] = {}  # by worker and unconfirmed signal
@@ -50,11 +51,16 @@ class SignalReports:
         is_handled = was_handled or deferral.is_handled(signum)
         if not is_confirmed:
             self._was_handled[worker.number, signum] = is_handled
+        if signum == signal.SIGTERM and deferral.is_heeded(signum):
+            events.on_sigterm(self._group)  # The worker must live until it has given its stack.
+            call = self._group.call
+            if call and call.sigterm_at and not is_handled:  # This process is about to die of it.
+                return
         # A worker follows the main process unless the dataset has a handler of its own.
         follows = is_confirmed or worker.status.follows >> signum & 1
         # A signal to the whole group would have ended this process, so it was meant for the worker.
         if follows and not is_handled:
             self._escalation.order(worker, signum)
         may_follow = follows or worker.status.state <= status.INITIALIZING
-        if signum == signal.SIGTERM and is_handled and may_follow and deferral.has_handler(signum):
+        if signum == signal.SIGTERM and is_handled and may_follow and deferral.is_heeded(signum):
             self._lifecycle.hear_sigterm()

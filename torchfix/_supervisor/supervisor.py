@@ -4,10 +4,11 @@ It hears their signals, notices deaths and stalls, and carries out a stop. It st
 because a finalizer cannot safely start a thread, and Python 3.12 refuses to during shutdown.
 """
 
+import os
 import threading
 from contextlib import suppress
 from functools import partial
-from typing import Callable, Dict, List, Optional
+from typing import Dict, List, Optional
 
 from .._base import clock, processes, signals, stdlib
 from .._group.group import WorkerGroup
@@ -22,10 +23,10 @@ NAME = "torchfix-supervisor"
 
 
 class Supervisor:
-    def __init__(self, group: WorkerGroup, on_done: Callable[["Supervisor"], None]) -> None:
-        self.group, self._on_done = group, on_done
+    def __init__(self, group: WorkerGroup, registry: List["Supervisor"]) -> None:
+        self.group, self._registry = group, registry  # That has all of this process's supervisors.
         self.escalation = Escalation(group)
-        self._signals = SignalReports(group.lifecycle, self.escalation)
+        self._signals = SignalReports(group, self.escalation)
         self._clock = StallClock(group.config.stall, gather.is_paused)
         self._hung_up_at: Dict[processes.Source, float] = {}
         self._has_named_semaphores = group.config.method != "fork"
@@ -36,9 +37,9 @@ class Supervisor:
 
     def start(self) -> None:
         if self._thread is None and self.group.lifecycle.phase is not Phase.STOPPED:
-            thread = threading.Thread(target=self.run, name=NAME, daemon=True)
+            thread = threading.Thread(target=self._run_as_thread, name=NAME, daemon=True)
             # A signal that the program blocks later, for `sigwait`, must not land on our thread.
-            with signals.blocked(signals.ASYNCHRONOUS):
+            with signals.blocked(signals.ASYNCHRONOUS - {signals.DUMP}):
                 thread.start()
             self._thread = thread
 
@@ -66,6 +67,13 @@ class Supervisor:
 
     # The thread runs these.
 
+    def _run_as_thread(self) -> None:
+        self.group.header.helper = processes.thread_id()
+        try:
+            self.run()
+        finally:
+            self.group.header.helper = 0
+
     def run(self) -> None:
         group = self.group
         try:
@@ -75,7 +83,10 @@ class Supervisor:
                 live = group.live_workers()
                 self.escalation.advance(live)
                 self._listen(live)
-                self._clock.look(group.call, partial(events.on_stall, group))
+                call = group.call
+                if call and call.sigterm_at:
+                    events.on_sigterm(group)
+                self._clock.look(call, partial(events.on_stall, group))
                 if group.lifecycle.is_stop_requested:
                     for endpoint in group.endpoints:
                         endpoint.drain()
@@ -106,10 +117,15 @@ class Supervisor:
             # An exit status follows a hang-up in a moment, unless the dataset has only closed our
             # socket. So look again soon, and then less and less often.
             seconds = min(seconds, max(0.001, clock.now() - max(hang_ups)))
+        requests = [group.requests] if group.requests else []
         still_open = [source for source in sources if source not in self._hung_up_at]
-        for source in processes.readable([wakeup, *still_open], seconds):
+        for source in processes.readable([wakeup, *requests, *still_open], seconds):
             if source is wakeup:
                 wakeup.recv_bytes()
+            elif source in requests:
+                os.read(requests[0].fileno(), 4096)
+                events.on_inspect([each.group for each in list(self._registry)])
+                group.header.dumps += 1
             elif isinstance(source, int) or not self._signals.read(sources[source]):
                 self._hung_up_at[source] = clock.now()
         for worker in live:
@@ -124,7 +140,7 @@ class Supervisor:
         if group.config.fixes.dead_worker and not (
             has_retired or group.lifecycle.is_stop_requested
         ):
-            group.request_stop(events.death_error(group, worker, worker.pid, code))
+            group.request_stop(events.on_death(group, worker, worker.pid, code))
 
     def _finish(self) -> None:
         group = self.group
@@ -137,4 +153,4 @@ class Supervisor:
                     endpoint.close()
         finally:
             group.close()
-            self._on_done(self)
+            self._registry.remove(self)

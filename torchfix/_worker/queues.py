@@ -1,10 +1,11 @@
 """A worker's end of its channel, in the shape of the two queues that the framework's loop uses."""
 
 import os
+from contextlib import suppress
 from queue import Empty
 from typing import Any, Callable, List, Optional
 
-from .._base import processes
+from .._base import naming, processes
 from .._base.layout import SampleProbe
 from .._base.protocols import Message
 from .._channel import status
@@ -48,6 +49,7 @@ class Results:
     def __init__(self, link: Link, words: Status) -> None:
         self._link, self._layout, self._status = link, link.config.layout, words
         self._flushes, self._pid = True, os.getpid()
+        self.task: object = None  # the one in hand
         where = f"in sending a batch from DataLoader worker process {link.slot.number}"
         transfer = link.config.transfer()
         self._sender = Sender(link.channel, self._layout, transfer, link.prefetched, where)
@@ -63,10 +65,20 @@ class Results:
             if is_idle and is_quick_to_pickle(message, self._layout.is_quick_tensor):
                 self._sender.put_now(message)
             else:
+                if self._link.config.fixes.stall_report and self._layout.error_in(message):
+                    self._note_origin(message)
                 self._sender.put(message)
             words.state = before
 
     put_nowait = put
+
+    def _note_origin(self, message: Message) -> None:
+        words, number = self._status, self._link.slot.number
+        with suppress(Exception):  # An index may have a `__repr__` of its own.
+            indices = naming.listed(self._layout.indices(self.task))
+            sample = naming.name_sample(words.batch, words.position, indices)
+            origin = f"DataLoader worker {number} (pid {self._pid}), while it loaded {sample}"
+            self._layout.note_origin(message, origin)
 
     def cancel_join_thread(self) -> None:
         self._flushes = False
@@ -111,7 +123,7 @@ class Tasks:
 
     def get(self, block: bool = True, timeout: Optional[float] = None) -> Message:
         words, layout, poll = self._status, self._layout, self._poll or self._begin()
-        words.state = status.IDLE
+        words.state, self._results.task = status.IDLE, None
         handlers.publish()
         # torch wakes up only to look for its parent. With the lifeline, it need not look so often.
         if timeout == _TORCHS_TIMEOUT and self._link.config.fixes.worker:
@@ -122,6 +134,7 @@ class Tasks:
         words.position = -1
         if layout.is_task(message):
             words.batch, task = message
+            self._results.task, words.sample = task, samples.only_sample(layout.indices(task))
             try:
                 if self._is_by_sample and len(layout.indices(task)) > 1:
                     indices = samples.Indices(layout.indices(task), words)

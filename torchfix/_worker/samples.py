@@ -4,7 +4,7 @@ from functools import wraps
 from types import MethodType
 from typing import Callable, Iterable, Iterator, Sequence
 
-from .._channel.status import Status
+from .._channel.status import NO_SAMPLE, Status
 from .handlers import WorkerExit
 
 
@@ -26,9 +26,15 @@ class Indices(list):  # type: ignore[type-arg]  # Python 3.6's generic classes a
                 raise Stopped
             if words.order:
                 raise WorkerExit
-            words.position = position
+            words.position, words.sample = position, index if type(index) is int else NO_SAMPLE
             yield index
-        words.position = -1
+        words.position, words.sample = -1, NO_SAMPLE
+
+
+def only_sample(indices: object) -> int:
+    """For the status, the index in a batch of one."""
+    index = indices[0] if type(indices) is list and len(indices) == 1 else indices
+    return index if type(index) is int else NO_SAMPLE
 
 
 def watch_loops(methods: Sequence[MethodType], words: Status) -> None:

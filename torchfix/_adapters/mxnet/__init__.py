@@ -10,6 +10,7 @@ class Gluon13(Layout):
     """The iterator owns the workers. Its fetcher thread has the place of torch's pin thread."""
 
     name = "mxnet-1.3"
+    kind = "mxnet.gluon.data.DataLoader"
     gate = "_MultiWorkerIter"
     context_global = "multiprocessing"
     pin_loop = "fetcher_loop"
@@ -28,11 +29,21 @@ class Gluon13(Layout):
     def worker_count(self, call: Construction) -> int:
         return int(call.args[0] if call.args else call.kwargs["num_workers"])
 
+    def dataset(self, call: Construction) -> object:
+        return call.args[1] if len(call.args) > 1 else call.kwargs.get("dataset")
+
+    def owners(self, call: Construction) -> Sequence[object]:
+        return (call.instance, *call.args[3:4])  # It gets only the sampler, and not the loader.
+
+    def stands_for(self, thing: Any) -> Sequence[object]:
+        return (thing if hasattr(thing, "__next__") else vars(thing).get("_batch_sampler"),)
+
 
 class Gluon14(Layout):
     """The loader builds a pool in its constructor, and its iterators share that."""
 
     name = "mxnet-1.4"
+    kind = Gluon13.kind
     gate, is_pooled = "DataLoader", True
     context_global = "multiprocessing"
     shutdown_flag = "_worker_pool"
@@ -49,6 +60,12 @@ class Gluon14(Layout):
 
     def worker_count(self, call: Construction) -> int:
         return (call.args[7] if len(call.args) > 7 else call.kwargs.get("num_workers")) or 0
+
+    def dataset(self, call: Construction) -> object:
+        return call.args[0] if call.args else call.kwargs.get("dataset")
+
+    def stands_for(self, thing: Any) -> Sequence[object]:
+        return (vars(thing).get("_worker_pool"),)  # A loader and its iterators all have it.
 
     def failed_batch(self, batch: int, worker: int, error: Exception) -> Message:
         from .pool import ERROR

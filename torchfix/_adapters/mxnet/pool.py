@@ -19,6 +19,7 @@ from ..._base.layout import Construction
 from ..._base.protocols import ProcessContext
 from ..._caller import calls, context, finalizers, stopping, waiting
 from ..._channel.link import Positions
+from ..._reports import loaders
 from ..._worker.queues import Results, Tasks
 from .queues import Context, SharedTasks
 
@@ -35,6 +36,8 @@ def build(call: Construction, real: ProcessContext, config: Config) -> None:
 
     context.use(SimpleNamespace(Pool=make))
     call.init(*call.args, **call.kwargs)
+    if type(getattr(call.instance, "_worker_pool", None)) is not Pool:
+        loaders.note_stock(config.layout.kind, "with thread_pool=True, its workers are threads")
 
 
 class Pool(multiprocessing.pool.Pool):
@@ -45,6 +48,7 @@ class Pool(multiprocessing.pool.Pool):
         self._tasks, self._tickets = SharedTasks(ours.supervisor), itertools.count()
         self._wanted: MutableMapping[int, Result] = weakref.WeakValueDictionary()
         self._pool: List[multiprocessing.process.BaseProcess] = []
+        self.group.add_owner(self)
         with ours:
             ours.supervisor.start()
             self._results = ours.Queue()

@@ -19,6 +19,7 @@ class Torch04(Layout):
     """0.4.0 and 0.4.1 differ only in the class of their index queues, which we make."""
 
     name = "torch-0.4"
+    kind = "torch.utils.data.DataLoader"
     gate = "_DataLoaderIter"  # Until 1.2, it also serves num_workers=0.
     context_global: Optional[str] = "multiprocessing"
     default_context = "torch.multiprocessing"
@@ -26,6 +27,7 @@ class Torch04(Layout):
     register_pids = "_update_worker_pids"
     data_queue, shutdown_flag, pids_flag = "data_queue", "shutdown", "worker_pids_set"
     pin_thread, pin_flag = "worker_manager_thread", "pin_memory"
+    timeout = "timeout"
     worker_loop = "_worker_loop"
     worker_arguments: Sequence[str] = ("dataset", "index_queue", "data_queue", "collate_fn")
     native_handlers = ("torch.utils.data.dataloader", "_set_worker_signal_handlers")
@@ -52,11 +54,8 @@ class Torch04(Layout):
     def is_timeout(self, error: BaseException) -> bool:
         return type(error) is RuntimeError and str(error).startswith("DataLoader timed out")
 
-    def rank(self) -> Optional[int]:
-        try:
-            return int(sys.modules["torch.distributed"].get_rank())
-        except Exception:  # Each release has its own way to say that there is no process group.
-            return None
+    def stands_for(self, thing: Any) -> Sequence[object]:
+        return thing, vars(thing).get("base_dataloader")  # Accelerate's loaders wrap one.
 
     def shares_by_file(self) -> bool:
         return bool(sys.modules["torch.multiprocessing"].get_sharing_strategy() == "file_system")
@@ -88,8 +87,17 @@ class Torch04(Layout):
         return batch, wrapper
 
     def error_in(self, message: Message) -> Optional[Tuple[type, str]]:
-        data: Any = message[-1] if type(message) is tuple and message else None
+        data = self.data_in(message)
         return (data.exc_type, data.exc_msg) if type(data) is _exception_wrapper() else None
+
+    def data_in(self, message: Message) -> Any:
+        return message[-1] if type(message) is tuple and message else None
+
+    def note_origin(self, message: Message, origin: str) -> None:
+        wrapper = self.data_in(message)
+        # torch sends an error of `worker_init_fn` in the place of the first batch.
+        if "init_fn(worker_id)" not in wrapper.exc_msg:
+            wrapper.torchfix_origin = origin
 
     def transfer(self, config: "Config") -> "Transfer":
         from .transfer import TorchTransfer
@@ -154,6 +162,7 @@ class Torch13(Torch12):
     reset = "_reset"  # from 1.7
     data_queue, shutdown_flag, pids_flag = "_data_queue", "_shutdown", "_worker_pids_set"
     pin_thread, pin_flag = "_pin_memory_thread", "_pin_memory"
+    timeout = "_timeout"
 
     def skip_exit_hook(self, iterator: Any) -> None:
         # From 2.13, this puts the iterator in a WeakSet, whose callback could swallow a Ctrl-C.

@@ -11,6 +11,7 @@ from typing import Any, Callable, Dict, Tuple
 
 from ..._base import stdlib
 from ..._channel.failures import Traceback
+from ..._reports import events
 
 
 class WorkerError(RuntimeError, TypeError):
@@ -44,6 +45,10 @@ def _rebuild(wrapper_class: type, state: Dict[str, Any], pickled_kind: bytes) ->
     kind, where = wrapper.exc_type, state.get("where", "in a DataLoader worker process")
     text = f"Caught {kind.__name__} {where}.\nOriginal {wrapper.exc_msg}"
     reraise = partial(_reraise, kind, text, wrapper.exc_msg)
+    origin = vars(wrapper).pop("torchfix_origin", None)
+    if origin:
+        events.on_dataset_error(kind.__name__, origin, wrapper.exc_msg)
+        reraise = partial(_with_note, f"torchfix: raised in {origin}.", reraise)
     if hasattr(wrapper, "reraise"):
         wrapper.reraise = partial(reraise, copy.copy(wrapper).reraise)
     elif kind is not KeyError:  # Before 1.2, `next()` calls the class, and looks for that one.
@@ -62,6 +67,15 @@ def _reraise(
         if not isinstance(error, kind):
             raise (WorkerError if isinstance(error, TypeError) else RuntimeError)(text) from None
         raise error from Traceback(text)
+
+
+def _with_note(note: str, reraise: Callable[..., None], *args: object) -> None:
+    try:
+        reraise(*args)
+    except Exception as error:
+        with suppress(Exception):  # Notes need Python 3.11, and a class may be frozen.
+            error.add_note(note)
+        raise
 
 
 def _shows(error: Exception, traceback: str) -> bool:

@@ -2,15 +2,35 @@
 
 import os
 import sys
+from importlib.machinery import ModuleSpec, PathFinder
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Optional
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_SITE = os.path.normpath(os.path.join(_HERE, "..", "..", ".."))
+
+
+class _Lender:
+    """The last of the finders. It gives our package to a Python of another environment."""
+
+    def find_spec(self, name: str, *_: object) -> "Optional[ModuleSpec]":
+        # The variable has the minor version of our own Python. Its wrapt may not parse on an older.
+        has_wrapt = name == "wrapt" and sys.version_info[1] >= int(os.getenv("_TORCHFIX_RUN", 99))
+        is_lent = has_wrapt or name in ("_torchfix_entry", "torchfix")
+        return PathFinder.find_spec(name, [_SITE]) if is_lent else None
 
 
 def _boot() -> None:
-    here = os.path.dirname(os.path.abspath(__file__))
-    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     try:
-        __import__("_torchfix_entry").start_up()
+        if sys.version_info >= (3, 6):
+            if "torchfix" not in sys.modules and not PathFinder.find_spec("torchfix"):
+                sys.meta_path.append(_Lender())
+            __import__("_torchfix_entry").start_up()
     except ImportError:
-        pass  # an interpreter of another environment
+        pass  # That environment has Meta's linter under our name.
     ours = sys.modules.pop("sitecustomize")
     try:
         __import__("sitecustomize")  # the one that we have shadowed

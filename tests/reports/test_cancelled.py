@@ -1,0 +1,203 @@
+"""A job that is ended in a hang leaves its report, and SIGTERM then does what it does on stock."""
+
+import asyncio
+import faulthandler
+import os
+import signal
+import threading
+import time
+
+import pytest
+from support import LOGGED, allow, events, fix, gated, indices, job, parity, said, until, when
+
+import torchfix
+from torchfix._doctor import parts
+from torchfix._doctor.parts import Samples, loader, say
+
+SOON = {"TORCHFIX_STALL_SECONDS": "0.5"}  # A wait counts as long from there on.
+REPORT = "at SIGTERM.\n"
+
+
+def handler(signum, frame):
+    with open("err") as err:
+        say("handled", REPORT in err.read())
+    os._exit(7)
+
+
+def hang(action="default", work="blocked"):
+    if action == "handler":
+        signal.signal(signal.SIGTERM, handler)
+    elif action == "native":
+        faulthandler.register(signal.SIGTERM, 1, chain=True)
+    list(loader(Samples(work=getattr(parts, work), first=1), num_workers=1))
+
+
+def long_wait(job):
+    job.until(lambda: job.stderr.count("The run goes on") >= 2, "second stall report")
+
+
+@fix("stall_report")
+def test_after_five_seconds_with_no_setting_and_not_before(launch):
+    late, early = launch(hang, **LOGGED), launch(hang)
+    late.wait_for("busy")
+    early.wait_for("busy")
+    early.signal_group(signal.SIGTERM)
+    time.sleep(6)  # The time is what is tested.
+    late.signal_group(signal.SIGTERM)
+    for each in (early, late):
+        each.finish([-signal.SIGTERM])
+    assert early.stderr == "" and late.stderr.count(REPORT) == 1 and "in blocked\n" in late.stderr
+    assert [event["event"] for event in events(late.folder)] == ["sigterm"]
+
+
+@fix("stall_report")
+@pytest.mark.parametrize(
+    "action, work, to",
+    [
+        ("default", "blocked", "main"),
+        ("default", "blocked_in_native_code", "group, twice"),
+        ("native", "blocked", "group"),
+        ("handler", "blocked", "main"),
+        ("handler", "blocked_in_native_code", "group"),
+    ],
+)
+def test_the_report_comes_first_and_then_the_signals_own_effect(launch, action, work, to):
+    job = launch(hang, action, work, start_method="fork", **SOON)
+    long_wait(job)
+    (os.kill if to == "main" else os.killpg)(job.pid, signal.SIGTERM)
+    if "twice" in to:
+        time.sleep(0.02)  # Otherwise the two would merge.
+        os.kill(job.pid, signal.SIGTERM)
+    job.finish([7 if action == "handler" else -signal.SIGTERM])
+    assert job.stderr.count(REPORT) == 1 and f"in {work}\n" in job.stderr.partition(REPORT)[2]
+    assert job.said("handled") == ["True"] * (action == "handler")
+    assert ("most recent call first" in job.stdout) == (action == "native")
+
+
+def test_sigterm_to_one_worker_still_ends_it(launch):
+    job = launch(hang, **SOON)
+    long_wait(job)
+    os.kill(int(job.wait_for("busy")), signal.SIGTERM)
+    job.finish([1], tracebacks=1)
+    assert "is killed by signal: Terminated" in job.stderr
+
+
+def hang_in_a_thread():
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    threading.Thread(target=hang).start()
+
+
+@fix("stall_report")
+def test_a_wait_in_another_thread_is_reported_if_the_program_handles_sigterm(launch):
+    job = launch(hang_in_a_thread, **SOON)
+    long_wait(job)
+    job.signal_group(signal.SIGTERM)
+    job.until(lambda: "in blocked\n" in job.stderr.partition(REPORT)[2], "report")
+
+
+def after_a_long_wait(action, *args):
+    def has_waited():
+        with open("err") as err:
+            return err.read().count("The run goes on") >= 2
+
+    when(has_waited, action, *args)
+
+
+def stuck_after(ending):
+    if ending == "batch":
+        after_a_long_wait(allow)
+    elif ending == "interrupt":
+        after_a_long_wait(os.kill, os.getpid(), signal.SIGINT)
+    batches = iter(loader(Samples(1, gated()), timeout=1.5 if ending == "timeout" else 0))
+    try:
+        next(batches)
+    except (RuntimeError, KeyboardInterrupt):
+        pass
+    say("stuck", signal.getsignal(signal.SIGTERM) == signal.SIG_DFL)
+    sum(range(1 << 62))
+
+
+@pytest.mark.parametrize("ending", ["batch", "timeout", "interrupt"])
+def test_after_the_wait_sigterm_again_ends_native_code(launch, ending):
+    job = launch(stuck_after, ending, start_method="fork", **SOON)
+    assert job.wait_for("stuck") == "True"
+    os.kill(job.pid, signal.SIGTERM)
+    job.finish([-signal.SIGTERM])
+
+
+def signal_in_a_long_wait(signum):
+    def act():
+        time.sleep(1)
+        os.kill(os.getpid(), signum)
+        time.sleep(0.5)
+        allow()
+
+    when(lambda: said("busy"), act)
+    stderr = os.dup(2)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # The reports are not what is compared.
+    say(indices(loader(Samples(1, gated()), num_workers=1)))
+    os.dup2(stderr, 2)
+
+
+@parity(start_method="fork", **SOON)
+@pytest.mark.parametrize("use", ["ignored", "asyncio", "set by another handler"])
+def test_the_programs_use_of_sigterm_is_as_on_stock(use):
+    def set_handler(*_):
+        say(signal.signal(signal.SIGTERM, print) == signal.SIG_DFL)
+
+    if use == "ignored":
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        signal_in_a_long_wait(signal.SIGTERM)
+    elif use == "asyncio":
+        loop = asyncio.new_event_loop()
+        loop.add_signal_handler(signal.SIGTERM, say, "handled")
+        signal_in_a_long_wait(signal.SIGTERM)
+        loop.run_until_complete(asyncio.sleep(0.05))
+        loop.close()
+    else:
+        signal.signal(signal.SIGUSR1, set_handler)
+        signal_in_a_long_wait(signal.SIGUSR1)
+    say(signal.getsignal(signal.SIGTERM))
+
+
+@job(TORCHFIX_TIMEOUT_SECONDS=" 1S ", TORCHFIX_GRACE_SECONDS="600", start_method="fork", **LOGGED)
+@pytest.mark.parametrize("pin", [False, True])
+def test_the_setting_gives_torchs_time_out_and_the_iterator_can_go_on(pin):
+    parts.allow_pinning()
+    source = loader(Samples(2, gated(), first=1), pin_memory=pin)
+    batches = iter(source)
+    next(batches)
+    with pytest.raises(RuntimeError, match="^DataLoader timed out after 1 seconds\n") as caught:
+        next(batches)
+    assert "TORCHFIX_TIMEOUT_SECONDS" in str(caught.value) and "in _gated" in str(caught.value)
+    assert [(e["event"], e["message"]) for e in events()] == [("timeout", str(caught.value))]
+    allow()
+    assert indices(batches) == [1] and source.timeout == 0
+
+
+def slow(index):
+    time.sleep(0.5)
+
+
+@job(TORCHFIX_TIMEOUT_SECONDS="0.1")
+def test_the_setting_spares_a_loader_with_its_own_time_out_or_no_workers():
+    for options in ({"timeout": 60}, {"num_workers": 0}):
+        assert indices(loader(Samples(1, slow), **options)) == [0]
+
+
+def among_many_threads(index, work):
+    for _ in range(110):
+        threading.Thread(target=time.sleep, args=[600], daemon=True).start()
+    work(index)
+
+
+@fix("stall_report")
+@job(start_method="fork")
+@pytest.mark.parametrize("work", ["blocked", "blocked_in_native_code"])
+def test_the_loading_thread_is_found_among_over_a_hundred(work):
+    samples = Samples(1, lambda index: among_many_threads(index, getattr(parts, work)))
+    batches = iter(loader(samples, timeout=0.1, num_workers=1))
+    until(lambda: said("busy"))
+    with pytest.raises(RuntimeError, match=f"(?s)in among_many_threads\n.*in {work}\n"):
+        next(batches)
+    torchfix.release()

@@ -1,0 +1,315 @@
+"""`inspect` asks a running job, and never disturbs it."""
+
+import ctypes
+import json
+import multiprocessing
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+from support import PROMPT, Calls, first, fix, indices, job, parity, said, until
+
+import torchfix
+from torchfix._base import processes, signals
+from torchfix._doctor import parts
+from torchfix._doctor.parts import Samples, loader, say
+
+ROOT = str(Path(__file__).resolve().parents[2])
+SLEEP_WITH_GIL = ctypes.PyDLL(None).sleep
+
+
+def inspect(pid, *flags, prefix=()):
+    command = [*prefix, sys.executable, "-m", "_torchfix_entry", "inspect", str(pid), *flags]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "universal_newlines": True}
+    return subprocess.run(command, env={**os.environ, "PYTHONPATH": ROOT}, timeout=30, **options)
+
+
+def ask(pid):
+    done = inspect(pid, "--json")
+    assert (done.returncode, done.stderr) == (0, "")
+    return json.loads(done.stdout)["processes"]
+
+
+def functions(process):
+    return [frame["function"] for frame in process["stack"] or ()]
+
+
+def refusal(pid, **options):
+    done = inspect(pid, **options)
+    assert (done.returncode, done.stdout) == (1, "")
+    (line,) = done.stderr.splitlines()
+    return line
+
+
+def asleep(job, *pids):
+    job.until(lambda: all(processes.state(pid) == "S" for pid in pids), "sleep")
+
+
+def sleeps_with_gil(index):
+    say("busy", os.getpid())
+    SLEEP_WITH_GIL(600)
+    say("disturbed")
+
+
+def spins_with_gil(index):
+    say("busy", os.getpid())
+    sum(range(1 << 62))
+
+
+def among_many_threads(index):
+    for _ in range(110):
+        threading.Thread(target=time.sleep, args=[600], daemon=True).start()
+    parts.blocked_in_native_code(index)
+
+
+def find(name):
+    return globals().get(name) or getattr(parts, name)
+
+
+def hang(in_worker, in_main=""):
+    batches = iter(loader(Samples(8, find(in_worker), first=6), batch_size=4))
+    next(batches)
+    until(lambda: said("busy"))
+    say("ready")
+    if in_main:
+        find(in_main)(0)
+    next(batches)
+
+
+@fix("stall_report")
+@pytest.mark.parametrize(
+    "in_worker, in_main",
+    [
+        ("blocked", ""),
+        ("sleeps_with_gil", ""),
+        ("blocked", "blocked"),
+        ("blocked", "sleeps_with_gil"),
+        ("spins_with_gil", "spins_with_gil"),
+        ("among_many_threads", "among_many_threads"),
+    ],
+)
+def test_it_tells_where_each_process_is(launch, in_worker, in_main):
+    job = launch(hang, in_worker, in_main)
+    job.wait_for("ready")
+    stuck = int(job.wait_for("busy"))
+    job.wait_for("busy", 1 + bool(in_main))
+    if not in_main:
+        asleep(job, job.pid)
+    (process,) = ask(job.pid)
+    ((idle, busy),) = [each["workers"] for each in process["loaders"]]
+    assert process["pid"] == job.pid and (in_main or "hang") in functions(process)
+    assert (busy["pid"], busy["state"], busy["batch"], busy["sample"]) == (stuck, "loading", 1, 6)
+    assert in_worker in functions(busy) and busy["memory_bytes"] > 1 << 20
+    assert (idle["state"], idle["sample"], functions(idle)[-1]) == ("idle", None, "_worker_loop")
+    waiting = process["loaders"][0]["waiting_seconds"], process["loaders"][0]["waiting_for_batch"]
+    assert waiting == (None, None) if in_main else waiting[0] > 0 and waiting[1] == 1
+    assert not job.said("disturbed") and not job.stderr and job.status is None
+
+
+class Key:
+    def __repr__(self):
+        return "key\x1b[2J"
+
+
+def hang_on_a_key():
+    stream = iter(loader(Samples(), num_workers=1))
+    list(loader(Calls(1, parts.blocked), batch_sampler=[[Key()]], num_workers=1))
+    del stream
+
+
+@fix("stall_report")
+def test_the_text_covers_each_loader_and_a_workers_pid_will_do(launch):
+    job = launch(hang_on_a_key, RANK="3")
+    worker = job.wait_for("busy")
+    asleep(job, job.pid)
+    text = inspect(worker).stdout
+    assert text.startswith(f"Process {job.pid}, rank 3: ") and "in hang_on_a_key\n" in text
+    assert "The loader of Samples is not being waited for.\n" in text
+    assert "The loader of Calls has waited " in text and " s for batch 0.\n" in text
+    assert f"(pid {worker}) is loading sample key\\x1b[2J of batch 0, asleep, with " in text
+    assert "in blocked\n        time.sleep(600)\n" in text
+
+
+def stuck_sampler():
+    yield from ([index] for index in range(6))
+    sleeps_with_gil(0)
+
+
+def hang_in_sampler():
+    list(loader(Samples(), batch_sampler=stuck_sampler()))
+
+
+@fix("stall_report")
+def test_the_wait_is_known_while_the_gil_is_held_and_while_the_job_is_stopped(launch):
+    job = launch(hang_in_sampler)
+    job.wait_for("busy")
+    (process,) = ask(job.pid)
+    assert "stuck_sampler" in functions(process) and process["loaders"][0]["waiting_seconds"] > 0
+    job.signal_group(signal.SIGSTOP)
+    job.until(lambda: processes.state(job.pid) == "T", "stop")
+    (process,) = ask(job.pid)
+    assert (process["system_state"], process["stack"]) == ("T", None)
+    assert {each["pid"] for each in process["loaders"][0]["workers"]} == set(job.workers)
+
+
+def rank(number):
+    os.setsid()  # as under torchrun
+    os.environ["RANK"] = str(number)
+    processes.kill_on_hangup(PARENT[0], os.getpid())
+    os.close(PARENT[1])
+    hang("blocked")
+
+
+def launcher():
+    PARENT[:] = os.pipe()
+    torchfix.disable()
+    for number in range(2):
+        if not os.fork():
+            PARENT[0] = os.open(f"/proc/self/fd/{PARENT[0]}", os.O_RDONLY)
+            torchfix.enable()
+            rank(number)
+    os.wait()
+
+
+PARENT = []
+
+
+@fix("stall_report")
+def test_a_launchers_pid_covers_the_ranks(launch):
+    job = launch(launcher, start_method="fork")
+    job.wait_for("ready", 2)
+    found = ask(job.pid)
+    assert sorted(each["rank"] for each in found) == [0, 1]
+    workers = [worker for each in found for worker in each["loaders"][0]["workers"]]
+    assert {each["pid"] for each in workers} == set(job.workers)
+    assert sum("blocked" in functions(each) for each in workers) == 2
+
+
+def waits_for_a_lock(index):
+    say("busy", os.getpid())
+    threading.Event().wait()
+
+
+def between_loaders(work, signals_are=""):
+    list(loader(Samples(2)))
+    if signals_are:
+        handler = signal.SIG_DFL if "reset" in signals_are else lambda *_: say("disturbed")
+        for signum in range(signal.SIGRTMIN, signal.SIGRTMAX):  # Lightning resets them so.
+            signal.signal(signum, handler)
+    if "again" in signals_are:
+        list(loader(Samples(2)))
+    find(work)(0)
+
+
+@fix("stall_report")
+@pytest.mark.parametrize(
+    "work, signals_are, has_stack",
+    [
+        ("waits_for_a_lock", "", True),
+        ("spins_with_gil", "", True),
+        ("sleeps_with_gil", "", False),
+        ("waits_for_a_lock", "reset", False),
+        ("waits_for_a_lock", "reset, and used again", True),
+        ("waits_for_a_lock", "the program's", False),
+    ],
+)
+def test_with_no_loader_a_stack_is_taken_if_that_is_harmless(launch, work, signals_are, has_stack):
+    job = launch(between_loaders, work, signals_are)
+    job.wait_for("busy")
+    if work != "spins_with_gil":
+        asleep(job, job.pid)
+    (process,) = ask(job.pid)
+    assert process["loaders"] == [] and (work in functions(process)) == has_stack
+    assert not job.said("disturbed") and not job.stderr and job.status is None
+
+
+def naps(index):
+    assert ctypes.CDLL(None).usleep(500) == 0, "a signal cut the sleep short"
+
+
+def train_until_told():
+    say("ready")
+    parts.allow_pinning()
+    while not os.path.exists("go"):
+        for expected, index in enumerate(indices(loader(Samples(300, naps), pin_memory=True))):
+            assert index == expected
+
+
+@fix("stall_report")
+def test_a_healthy_job_is_not_disturbed(launch):
+    job = launch(train_until_told)
+    job.wait_for("ready")
+    answers = [process for _ in range(10) for process in ask(job.pid)]
+    assert any(process["loaders"] for process in answers)
+    job.allow()
+    job.finish()
+
+
+def test_a_process_without_torchfix_is_not_signalled(execute):
+    code = (
+        "import signal as s; every = {*range(1, 32), *range(s.SIGRTMIN, s.NSIG)};"
+        "s.pthread_sigmask(s.SIG_BLOCK, every); print('ready', flush=True);"
+        "print('got', int(s.sigwait(every)))"
+    )
+    job = execute(sys.executable, "-c", code)
+    job.wait_for("ready")
+    assert f"neither process {job.pid} nor one beneath it" in refusal(job.pid)
+    os.kill(job.pid, signal.SIGRTMAX)  # Any other that had come would be taken first.
+    assert job.wait_for("got") == str(int(signal.SIGRTMAX))
+    job.finish()
+    assert refusal(job.pid).endswith(f"there is no process {job.pid}.")
+
+
+def as_nobody():
+    os.setuid(65534)
+    ctypes.CDLL(None).prctl(4, 1)  # PR_SET_DUMPABLE, as for a process that this user has started
+    waits_for_a_lock(0)
+
+
+@pytest.mark.skipif(os.geteuid() or not shutil.which("setpriv"), reason="needs root and setpriv")
+def test_another_user_gets_no_answer(launch):
+    job = launch(as_nobody)
+    job.wait_for("busy")
+    powerless = ("setpriv", "--bounding-set=-all", "--inh-caps=-all")
+    assert "Run this as its user, or as root." in refusal(job.pid, prefix=powerless)
+
+
+def reuse_descriptors():
+    os.closerange(3, 64)
+    files = [os.open("data", os.O_CREAT | os.O_WRONLY) for _ in range(3, 64)]
+    say("ready", len(files))
+    threading.Event().wait()
+
+
+def test_a_program_that_has_reused_our_descriptor_is_left_alone(launch):
+    job = launch(reuse_descriptors)
+    job.wait_for("ready")
+    assert "Nothing was sent to it." in refusal(job.pid)
+    assert (job.folder / "data").read_bytes() == b""
+
+
+@job
+def test_disable_takes_back_the_descriptor_and_the_signals():
+    def traces():
+        links = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
+        handled = [not signals.has_default_action(s) for s in (signals.DUMP, signals.DUMP_OWN)]
+        return [any("torchfix" in os.path.basename(link) for link in links), *handled]
+
+    assert all(traces())
+    torchfix.disable()
+    assert not any(traces())
+
+
+@parity
+def test_the_programs_own_use_of_our_signals_stands():
+    for signum in (signals.DUMP, signals.DUMP_OWN, signals.FORK_ALARM):
+        signal.signal(signum, lambda signum, _: say("handled", signum))
+        assert len(list(loader(Samples(2), collate_fn=first))) == 2
+        os.kill(os.getpid(), signum)
+    until(lambda: not multiprocessing.active_children(), PROMPT)

@@ -1,0 +1,174 @@
+"""Find the processes of a running job, and ask them. `_channel/requests.py` is the job's side."""
+
+import json
+import os
+import re
+from contextlib import suppress
+from functools import partial
+from typing import Dict, List, NamedTuple, Optional, Tuple
+
+from .._base import processes, signals
+from .._channel import requests, status
+from .._reports import dumps, loaders, log
+from .._reports.facts import Stack, Worker
+
+_ANSWER_FILE = re.compile(rf"/memfd:{requests.NAME}-(\d+)-(\d+) ")
+_PATIENCE = 0.4
+
+
+class CannotAsk(Exception):
+    pass
+
+
+class Rank(NamedTuple):
+    """What one process has said, or else what its status files say."""
+
+    pid: int
+    number: Optional[int]
+    loaders: List[loaders.Loader]
+
+
+def ask(pid: int) -> Tuple[List[Rank], Dict[int, Stack]]:
+    """The ranks at and beneath this process, and by pid, their stacks and their workers'."""
+    found = _find(pid)
+    stacks = dumps.take([subject for each in found for subject in each.subjects()], _PATIENCE)
+    return [each.result() for each in found], stacks
+
+
+def _find(pid: int) -> List["_Process"]:
+    if "SigCgt" not in processes.details(os.getpid()):
+        raise CannotAsk("inspect needs Linux's /proc.")
+    if processes.details(pid).get("Tgid") != str(pid):
+        raise CannotAsk(f"there is no process {pid}.")
+    found, obstacles = [], []
+    for each in processes.trees([_owner(pid)], across_sessions=True):
+        try:
+            found.append(_Process(each))
+        except CannotAsk as error:
+            obstacles.append(str(error))
+        except PermissionError:
+            obstacles.append(f"may not look into process {each}. Run this as its user, or as root.")
+        except (OSError, LookupError):  # It has just ended, or is not ours.
+            pass
+    workers = {words.pid for each in found for _, rows in each.groups for _, words in rows}
+    found = [each for each in found if each.pid not in workers and each.pid != os.getpid()]
+    if not found:
+        raise CannotAsk(
+            obstacles[0]
+            if obstacles
+            else f"neither process {pid} nor one beneath it has torch imported and torchfix's "
+            "stall_report on. Nothing was sent to it."
+        )
+    return found
+
+
+def _owner(pid: int) -> int:
+    """For a worker, the process that it serves."""
+    with suppress(OSError):
+        for header, rows in _status_files(_links(pid)):
+            if any(words.pid == pid for _, words in rows):
+                return header.pid
+    return pid
+
+
+class _Process:
+    def __init__(self, pid: int) -> None:
+        self.pid, self._links = pid, _links(pid)
+        names = (_ANSWER_FILE.match(target) for target in self._links)
+        ours = [name for name in names if name and name.group(2) == _own_pid(pid)][0]
+        if ours.group(2) != str(pid):
+            raise CannotAsk(f"process {pid} is in a container. Run this inside it.")
+        if int(ours.group(1)) != requests.PROTOCOL:
+            raise CannotAsk(f"process {pid} has another release of torchfix. Use its command.")
+        self._answers = _open(self._links, ours.string)
+        if os.fstat(self._answers.descriptor).st_size > 1 << 18:
+            os.ftruncate(self._answers.descriptor, 0)
+        self._start = os.fstat(self._answers.descriptor).st_size
+        self.groups = [each for each in _status_files(self._links) if each[0].pid == pid]
+
+    def subjects(self) -> List[dumps.Subject]:
+        # Any supervisor answers for the whole process.
+        header = next((each for each, _ in self.groups if each.helper), None) or status.Header()
+        ask = partial(_request, self.pid, header.pipe)
+        is_safe = not _handles_every_signal(self.pid)
+        found = [
+            dumps.Subject(self.pid, header.helper, ask, lambda: header.dumps, self._read, is_safe)
+        ]
+        rows = (row for _, rows in self.groups for row in rows)
+        return found + [_worker(slot, words) for slot, words in rows if words.pid and words.helper]
+
+    def _read(self) -> str:
+        return os.pread(self._answers.descriptor, 1 << 24, self._start).decode(errors="replace")
+
+    def result(self) -> Rank:
+        for line in re.findall(r"(?m)^\{.*\}$", self._read()):
+            with suppress(ValueError):  # Another `inspect` may have emptied the file meanwhile.
+                answer = json.loads(line)
+                return Rank(self.pid, answer["rank"], answer["loaders"])
+        entries = processes.read(f"{processes.PROC}/{self.pid}/environ").split("\0")
+        rank = log.rank_in(dict(entry.partition("=")[::2] for entry in entries))
+        return Rank(self.pid, rank, [_from_words(*group) for group in self.groups])
+
+
+def _worker(slot: status.Slot, words: status.Status) -> dumps.Subject:
+    ask = partial(_request, words.pid, words.pipe)
+    return dumps.Subject(words.pid, words.helper, ask, lambda: words.dumps, slot.read_dump)
+
+
+def _from_words(header: status.Header, rows: status.Rows) -> loaders.Loader:
+    workers = []
+    for slot, words in rows:
+        is_known = words.state == status.LOADING and words.sample != status.NO_SAMPLE
+        indices: List[object] = [words.sample] if is_known else []
+        if words.pid:
+            workers.append(Worker(slot.number, words.pid, words.state, words.batch, 0, indices))
+    loading = [each.batch for each in workers if each.state == status.LOADING]
+    batch = min(loading) if loading and header.waiting_since else None
+    return loaders.describe("DataLoader", None, header.waiting_since, batch, workers)
+
+
+def _handles_every_signal(pid: int) -> bool:
+    """A program that does so has taken ours too. The one next to them gives it away."""
+    caught, spare = int(processes.details(pid).get("SigCgt", "0"), 16), signals.FORK_ALARM - 1
+    return bool(caught >> (spare - 1) & 1)
+
+
+def _own_pid(pid: int) -> str:
+    """What the process takes its id to be. In a container, that is another."""
+    return processes.details(pid).get("NSpid", str(pid)).split()[-1]
+
+
+def _links(pid: int) -> Dict[str, str]:
+    """By what each descriptor refers to, its path."""
+    folder, links = f"{processes.PROC}/{pid}/fd", {}
+    for name in os.listdir(folder):
+        with suppress(FileNotFoundError):
+            links[os.readlink(f"{folder}/{name}")] = f"{folder}/{name}"
+    return links
+
+
+def _open(links: Dict[str, str], target: str) -> status.File:
+    """The job may have given that number to a file of its own by now, which we must not open."""
+    handle = status.File(os.open(links[target], os.O_PATH), "")
+    path = f"{processes.PROC}/self/fd/{handle.descriptor}"
+    if os.readlink(path) != target:
+        raise FileNotFoundError(target)
+    return status.File(os.open(path, os.O_RDWR | os.O_NONBLOCK), "")
+
+
+def _status_files(links: Dict[str, str]) -> List[Tuple[status.Header, status.Rows]]:
+    found = []
+    for target in links:
+        if os.path.basename(target).startswith(status.PREFIX) and target.endswith(" (deleted)"):
+            with suppress(OSError, ValueError):  # That loader is just starting, or has ended.
+                found.append(status.read(_open(links, target)))
+    return found
+
+
+def _request(pid: int, inode: int) -> bool:
+    with suppress(OSError, KeyError):
+        pipe = _open(_links(pid), f"pipe:[{inode}]")
+        with suppress(BlockingIOError):  # It is full of requests that are still unanswered.
+            os.write(pipe.descriptor, b"?")
+        return True
+    return False

@@ -1,0 +1,78 @@
+"""Get the stack of another process's main thread, without disturbing that process.
+
+A thread of ours in it is asked first. That answers with the GIL in hand, so no frame can change
+under it. If it is silent, native code holds the GIL, and only faulthandler's signal handler can
+run. That may read another thread's frames only because they now stand still. A signal also ends a
+`sleep` or a `poll` early, which native code may not expect, so it goes to no thread in such a call.
+"""
+
+import time
+from typing import Callable, Dict, List, NamedTuple, Sequence
+
+from .._base import clock, processes, signals
+from .._channel.status import DUMP_BYTES
+from . import stacks
+from .facts import Stack
+
+# The kernel goes back into these waits after a signal, or else their callers must expect a wake-up.
+_RESTARTED = ("futex", "pipe_read", "pipe_wait", "do_wait")
+
+
+class Subject(NamedTuple):
+    pid: int
+    helper: int  # the kernel's id of our thread in it, or 0
+    ask: Callable[[], bool]  # False if there is no such thread to ask
+    answers: Callable[[], int]  # how many it has given
+    read: Callable[[], str]  # the last answer, and what faulthandler has added since
+    may_signal: bool = True
+
+
+def take(subjects: Sequence[Subject], patience: float) -> Dict[int, Stack]:
+    """The stacks that could be had, by pid. Each of three attempts waits `patience` at most."""
+    counts = {each.pid: each.answers() for each in subjects}
+    asked, deadline = [each for each in subjects if each.ask()], clock.now() + patience
+    while any(each.answers() == counts[each.pid] for each in asked) and clock.now() < deadline:
+        time.sleep(0.005)
+    texts = {each.pid: each.read() for each in subjects if each.answers() != counts[each.pid]}
+    silent = [each for each in subjects if each.pid not in texts and each.may_signal]
+    texts.update(_by_signal(silent, patience, may_use_helper=True))
+    crowded = [each for each in silent if stacks.is_truncated(texts.get(each.pid, ""))]
+    texts.update(_by_signal(crowded, patience, may_use_helper=False))
+    return {pid: stacks.parse(text) for pid, text in texts.items()}
+
+
+def _by_signal(subjects: List[Subject], patience: float, may_use_helper: bool) -> Dict[int, str]:
+    old = {each.pid: each.read() for each in subjects}
+    # Only an answer frees the room. A process that has filled it has been stuck ever since.
+    full = {pid: text for pid, text in old.items() if len(text) > DUMP_BYTES // 2}
+    sent = [each for each in subjects if each.pid not in full and _signal(each, may_use_helper)]
+    new: Dict[int, str] = {}
+    deadline = clock.now() + patience
+    while sent:
+        before, new = new, {each.pid: each.read()[len(old[each.pid]) :] for each in sent}
+        if clock.now() > deadline or (new == before and all(new.values())):
+            break
+        time.sleep(0.02)
+    return {**full, **new}
+
+
+def _signal(subject: Subject, may_use_helper: bool) -> bool:
+    pid, state = subject.pid, processes.state(subject.pid)
+    if state in ("S", "D") and subject.helper and may_use_helper:
+        return _send(pid, subject.helper, signals.DUMP)
+    wait = processes.read(f"{processes.PROC}/{pid}/wchan")
+    is_harmless = state == "R" or (state == "S" and any(name in wait for name in _RESTARTED))
+    return is_harmless and _send(pid, pid, signals.DUMP_OWN)
+
+
+def _send(pid: int, thread: int, signum: int) -> bool:
+    """Linux gives a signal to the thread whose id it is sent to, unless that one blocks it."""
+    details = processes.details(thread)
+    if not signum or details.get("Tgid") != str(pid):
+        return False
+    # gVisor does not show these masks. A worker has the handler in any case.
+    caught, blocked = int(details.get("SigCgt", "-1"), 16), int(details.get("SigBlk", "0"), 16)
+    if not (caught & ~blocked) >> (signum - 1) & 1:  # The default action would end the process.
+        return False
+    processes.send(thread, signum)
+    return True
