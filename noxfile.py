@@ -43,7 +43,7 @@ def install(session: nox.Session, row: str, *packages: str, cache: bool = True) 
 def measure(session: nox.Session, row: str) -> Dict[str, Any]:
     report = Path(session.create_tmp()) / "tests.xml"
     report.unlink(missing_ok=True)
-    chosen = "not frameworks" if ROWS[row].get("ci") else "not frameworks and not once"
+    chosen = "not frameworks and not slurm" + ("" if ROWS[row].get("ci") else " and not once")
     session.run("pytest", "-q", "-m", chosen, f"--junitxml={report}", success_codes=[0, 1])
     suite = next(ElementTree.parse(report).iter("testsuite"))
     total, skipped, *bad = (
@@ -100,6 +100,16 @@ def frameworks(session: nox.Session) -> None:
     exact = FRAMEWORKS["row"].replace("-", "===")
     install(session, FRAMEWORKS["row"], exact, *map("==".join, FRAMEWORKS["versions"].items()))
     session.run("pytest", "-m", "frameworks", *session.posargs)
+
+
+@nox.session(python=interpreter(FRAMEWORKS["row"]), default=False)
+def slurm(session: nox.Session) -> None:
+    """Start a Slurm of one node, and run the recipes of docs/recipes.md under it."""
+    session.env["PATH"] = os.pathsep.join([os.environ["PATH"], "/usr/sbin"])  # for the daemons
+    session.run("python", "tests/slurm/cluster.py")
+    install(session, FRAMEWORKS["row"])
+    session.install("--no-deps", "--editable", ".")  # The recipes call the command by its name.
+    session.run("pytest", "-m", "slurm", "tests/slurm", *session.posargs)
 
 
 @nox.session

@@ -6,6 +6,7 @@ of the two destinations has a queue, and a thread for as long as that queue is n
 
 import _thread
 import atexit
+import io
 import json
 import logging
 import os
@@ -35,6 +36,7 @@ LEVELS = {
 }
 # Without a handler, only these go to stderr. The others repeat an exception, or are routine.
 _PRINTED = ("stall", "interrupt", "sigterm", "cut_short")
+_APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
 _RANKS = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
 
 
@@ -165,11 +167,13 @@ def _log(record: logging.LogRecord, is_printed: bool) -> None:
 def _append(path: str, line: bytes) -> None:
     global _warned_of
     try:
-        with open(path, "ab") as file:
-            # One appending write is atomic on a local disk. On NFS, that takes a lock on the end.
+        # A buffer would split a long line, and Python 3.6 cannot open /dev/stdout to append.
+        with io.FileIO(os.open(path, _APPEND, 0o666), "w") as file:
+            # One appending write is atomic on a local disk. On NFS, that takes a lock.
             with suppress(OSError, AttributeError):
                 os.lockf(file.fileno(), os.F_LOCK, 0)
-            file.write(line)
+            while line:
+                line = line[os.write(file.fileno(), line) :]
     except OSError as error:
         if path != _warned_of:
             _warned_of = path
