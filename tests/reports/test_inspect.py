@@ -112,6 +112,20 @@ def test_it_tells_where_each_process_is(launch, in_worker, in_main):
     assert not job.said("disturbed") and not job.stderr and job.status is None
 
 
+def hang_before_the_helper_has_run():
+    processes.thread_id = int  # It then never tells its id.
+    hang("sleeps_with_gil")
+
+
+@fix("stall_report")
+def test_a_helper_that_has_never_had_the_gil_is_found(launch):
+    job = launch(hang_before_the_helper_has_run, start_method="fork")
+    job.wait_for("ready")
+    (process,) = ask(job.pid)
+    assert "sleeps_with_gil" in functions(process["loaders"][0]["workers"][1])
+    assert not job.said("disturbed")
+
+
 class Key:
     def __repr__(self):
         return "key\x1b[2J"

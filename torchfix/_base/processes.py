@@ -42,6 +42,18 @@ def details(pid: int) -> Dict[str, str]:
     return {name: value.strip() for name, _, value in lines}
 
 
+def in_mask(mask: str, signum: int) -> bool:
+    """For the sets of signals among the `details`."""
+    return bool(int(mask, 16) >> (signum - 1) & 1)
+
+
+def threads(pid: int) -> List[int]:
+    try:
+        return [int(name) for name in os.listdir(f"{PROC}/{pid}/task")]
+    except OSError:
+        return []
+
+
 def thread_id() -> int:
     """The kernel's id of this thread, or 0. `threading.get_native_id` needs Python 3.8."""
     try:

@@ -95,7 +95,8 @@ class _Process:
             dumps.Subject(self.pid, header.helper, ask, lambda: header.dumps, self._read, is_safe)
         ]
         rows = (row for _, rows in self.groups for row in rows)
-        return found + [_worker(slot, words) for slot, words in rows if words.pid and words.helper]
+        ready = (row for row in rows if row[1].pid and row[1].state >= status.INITIALIZING)
+        return found + [_worker(*row) for row in ready]
 
     def _read(self) -> str:
         return os.pread(self._answers.descriptor, 1 << 24, self._start).decode(errors="replace")
@@ -129,8 +130,7 @@ def _from_words(header: status.Header, rows: status.Rows) -> loaders.Loader:
 
 def _handles_every_signal(pid: int) -> bool:
     """A program that does so has taken ours too. The one next to them gives it away."""
-    caught, spare = int(processes.details(pid).get("SigCgt", "0"), 16), signals.FORK_ALARM - 1
-    return bool(caught >> (spare - 1) & 1)
+    return processes.in_mask(processes.details(pid).get("SigCgt", "0"), signals.FORK_ALARM - 1)
 
 
 def _own_pid(pid: int) -> str:

@@ -20,7 +20,7 @@ _RESTARTED = ("futex", "pipe_read", "pipe_wait", "do_wait")
 
 class Subject(NamedTuple):
     pid: int
-    helper: int  # the kernel's id of our thread in it, or 0
+    helper: int  # the kernel's id of our thread in it, or 0 if that has not told it
     ask: Callable[[], bool]  # False if there is no such thread to ask
     answers: Callable[[], int]  # how many it has given
     read: Callable[[], str]  # the last answer, and what faulthandler has added since
@@ -58,11 +58,24 @@ def _by_signal(subjects: List[Subject], patience: float, may_use_helper: bool) -
 
 def _signal(subject: Subject, may_use_helper: bool) -> bool:
     pid, state = subject.pid, processes.state(subject.pid)
-    if state in ("S", "D") and subject.helper and may_use_helper:
-        return _send(pid, subject.helper, signals.DUMP)
+    helper = state in ("S", "D") and may_use_helper and (subject.helper or find_helper(pid))
+    if helper:
+        return _send(pid, helper, signals.DUMP)
     wait = processes.read(f"{processes.PROC}/{pid}/wchan")
     is_harmless = state == "R" or (state == "S" and any(name in wait for name in _RESTARTED))
     return is_harmless and _send(pid, pid, signals.DUMP_OWN)
+
+
+def find_helper(pid: int) -> int:
+    """A forked worker's first sample can take the GIL for good before its helper has told its id.
+
+    No other thread blocks the one of our signals and not the other.
+    """
+    for thread in processes.threads(pid) if signals.DUMP else ():
+        mask = processes.details(thread).get("SigBlk", "0")
+        if processes.in_mask(mask, signals.DUMP_OWN) and not processes.in_mask(mask, signals.DUMP):
+            return thread
+    return 0
 
 
 def _send(pid: int, thread: int, signum: int) -> bool:
@@ -71,8 +84,8 @@ def _send(pid: int, thread: int, signum: int) -> bool:
     if not signum or details.get("Tgid") != str(pid):
         return False
     # gVisor does not show these masks. A worker has the handler in any case.
-    caught, blocked = int(details.get("SigCgt", "-1"), 16), int(details.get("SigBlk", "0"), 16)
-    if not (caught & ~blocked) >> (signum - 1) & 1:  # The default action would end the process.
-        return False
+    is_caught = processes.in_mask(details.get("SigCgt", "-1"), signum)
+    if not is_caught or processes.in_mask(details.get("SigBlk", "0"), signum):
+        return False  # The default action would end the process.
     processes.send(thread, signum)
     return True

@@ -5,25 +5,21 @@ a thread of its own does the work, or while another process holds a lock that th
 """
 
 import os
-from contextlib import suppress
-from typing import List
 
 from .._base import processes
+from .dumps import find_helper
 
 _FUTEX = {"x86_64": "202", "aarch64": "98", "ppc64le": "221"}
 
 
 def is_deadlocked(pid: int, helper: int) -> bool:
     """Whether each thread, but for our helper, waits with no time-out for one of the others."""
-    threads: List[str] = []
-    with suppress(OSError):
-        threads = [
-            name for name in os.listdir(f"{processes.PROC}/{pid}/task") if int(name) != helper
-        ]
+    helper = helper or find_helper(pid)
+    threads = [thread for thread in processes.threads(pid) if thread != helper]
     return bool(threads) and all(_waits_for_ever(pid, thread) for thread in threads)
 
 
-def _waits_for_ever(pid: int, thread: str) -> bool:
+def _waits_for_ever(pid: int, thread: int) -> bool:
     folder = f"{processes.PROC}/{pid}/task/{thread}"
     call = processes.read(f"{folder}/syscall").split()  # its number, and then its arguments
     futex = _FUTEX.get(os.uname().machine)
