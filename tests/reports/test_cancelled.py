@@ -125,6 +125,21 @@ def test_after_the_wait_sigterm_again_ends_native_code(launch, ending):
     job.finish([-signal.SIGTERM])
 
 
+def fork_in_a_long_wait():
+    def fork():
+        if not os.fork():
+            say("child", signal.getsignal(signal.SIGTERM) == signal.SIG_DFL)
+            os._exit(0)
+
+    after_a_long_wait(fork)
+    hang()
+
+
+@pytest.mark.skipif(not hasattr(os, "register_at_fork"), reason="needs Python 3.7")
+def test_a_child_that_another_thread_forks_meanwhile_has_the_default_action(launch):
+    assert launch(fork_in_a_long_wait, **SOON).wait_for("child") == "True"
+
+
 def signal_in_a_long_wait(signum):
     def act():
         time.sleep(1)

@@ -81,8 +81,12 @@ def stall_with(configuration):
     if configuration == "root at ERROR":
         logging.basicConfig(level=logging.ERROR, format="logged %(levelname)s %(message)s")
     elif configuration == "dictConfig":
-        list(loader(Samples(1)))
-        logging.config.dictConfig({"version": 1})
+        log.emit("recovery", "an earlier event")
+        log.flush()
+        handlers = {"stderr": {"class": "logging.StreamHandler"}}
+        logging.config.dictConfig(
+            {"version": 1, "handlers": handlers, "root": {"handlers": [*handlers]}}
+        )
     elif configuration == "silenced":
         logging.getLogger("torchfix").setLevel(logging.ERROR)
     stall_until(events)

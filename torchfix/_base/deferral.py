@@ -108,6 +108,7 @@ class Deferral:
         self._pending.clear()
         self._owed.clear()
         self._is_safe, self._timer = False, None
+        prelude.disarm()
         self._remove_relays()
         self._owners.clear()
 

@@ -79,7 +79,10 @@ def register_dump(signum: int, file: int, all_threads: bool) -> bool:
         return False
     if not handler:
         faulthandler.unregister(signum)  # Otherwise it may take its handler to be in place.
-    faulthandler.register(signum, file, all_threads=all_threads)
+    try:
+        faulthandler.register(signum, file, all_threads=all_threads)
+    except OSError:  # A sandbox may refuse its alternate stack.
+        return False
     _faulthandlers_own = get_action(signum)[0]
     return True
 

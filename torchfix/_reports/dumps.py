@@ -7,7 +7,7 @@ run. That may read another thread's frames only because they now stand still. A 
 """
 
 import time
-from typing import Callable, Dict, List, NamedTuple, Sequence
+from typing import Callable, Dict, List, NamedTuple, Sequence, Set
 
 from .._base import clock, processes, signals
 from .._channel.status import DUMP_BYTES
@@ -35,17 +35,18 @@ def take(subjects: Sequence[Subject], patience: float) -> Dict[int, Stack]:
         time.sleep(0.005)
     texts = {each.pid: each.read() for each in subjects if each.answers() != counts[each.pid]}
     silent = [each for each in subjects if each.pid not in texts and each.may_signal]
-    texts.update(_by_signal(silent, patience, may_use_helper=True))
+    texts.update(_by_signal(silent, patience, by_helper={each.pid for each in asked}))
     crowded = [each for each in silent if stacks.is_truncated(texts.get(each.pid, ""))]
-    texts.update(_by_signal(crowded, patience, may_use_helper=False))
+    texts.update(_by_signal(crowded, patience, by_helper=set()))
     return {pid: stacks.parse(text) for pid, text in texts.items()}
 
 
-def _by_signal(subjects: List[Subject], patience: float, may_use_helper: bool) -> Dict[int, str]:
+def _by_signal(subjects: List[Subject], patience: float, by_helper: Set[int]) -> Dict[int, str]:
+    """`by_helper` has those whose silence has shown that the GIL is held."""
     old = {each.pid: each.read() for each in subjects}
     # Only an answer frees the room. A process that has filled it has been stuck ever since.
     full = {pid: text for pid, text in old.items() if len(text) > DUMP_BYTES // 2}
-    sent = [each for each in subjects if each.pid not in full and _signal(each, may_use_helper)]
+    sent = [s for s in subjects if s.pid not in full and _signal(s, s.pid in by_helper)]
     new: Dict[int, str] = {}
     deadline = clock.now() + patience
     while sent:

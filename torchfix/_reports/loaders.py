@@ -7,6 +7,7 @@ from .._base import clock, naming
 from .._base.protocols import TypedDict
 from .._channel import status
 from .._group.group import WorkerGroup
+from .._group.lifecycle import Phase
 from . import gather, log
 from .facts import Worker
 
@@ -39,7 +40,7 @@ def note_stock(kind: str, reason: str) -> None:
 
 
 def describe_all(groups: Sequence[WorkerGroup]) -> List[Loader]:
-    live = [_describe(group) for group in groups if group.live_workers()]
+    live = [_describe(group) for group in groups if group.lifecycle.phase is not Phase.STOPPED]
     stock: List[Loader] = [
         {**describe(kind, None, 0, None, []), "on": False, "reason": reason}
         for kind, reason in list(_stock)

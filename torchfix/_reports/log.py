@@ -151,10 +151,11 @@ def rank_in(environment: Mapping[str, str]) -> Optional[int]:
 
 
 def _log(record: logging.LogRecord, is_printed: bool) -> None:
-    # The logger is made no earlier, because `dictConfig` disables each one that exists by then.
-    logger = logging.getLogger("torchfix")
+    # We do not make the logger, because a later `dictConfig` would disable it.
+    exists = "torchfix" in logging.root.manager.loggerDict
+    logger = logging.getLogger("torchfix" if exists else None)
     # Jobs raise the root's level on all ranks but the first, and any rank may be the one to hang.
-    lowest = logger.level or min(logging.WARNING, logger.getEffectiveLevel())
+    lowest = (exists and logger.level) or min(logging.WARNING, logger.getEffectiveLevel())
     if record.levelno < lowest or record.levelno <= logger.manager.disable:
         return
     if logger.hasHandlers():

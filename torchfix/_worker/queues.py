@@ -134,10 +134,12 @@ class Tasks:
         words.position = -1
         if layout.is_task(message):
             words.batch, task = message
-            self._results.task, words.sample = task, samples.only_sample(layout.indices(task))
+            self._results.task = task
             try:
-                if self._is_by_sample and len(layout.indices(task)) > 1:
-                    indices = samples.Indices(layout.indices(task), words)
+                indices = layout.indices(task)
+                words.sample = samples.only_sample(indices)
+                if self._is_by_sample and len(indices) > 1:
+                    indices = samples.Indices(indices, words)
                     message = message[0], layout.with_indices(task, indices)
             except TypeError:  # It is not a sequence. What that means is for the framework to say.
                 pass
