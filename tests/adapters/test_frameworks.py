@@ -231,6 +231,7 @@ def fails_or_hangs(index):
 def test_a_stateful_loader_names_a_sample_times_out_and_is_released():
     from torchdata.stateful_dataloader import StatefulDataLoader
 
+    warnings.simplefilter("ignore")  # torchdata calls what torch has deprecated
     source = StatefulDataLoader(Calls(2, fails_or_hangs), num_workers=1)
     batches = iter(source)
     with pytest.raises(ZeroDivisionError, match="while it loaded sample 0 of batch 0"):

@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing.dummy
+import subprocess
 import sys
 from types import ModuleType
 
@@ -23,6 +24,7 @@ from support import (
     when,
     workers_of,
 )
+from torch.utils.data import DataLoader
 
 import torchfix
 from torchfix._doctor.parts import Samples, loader
@@ -60,6 +62,10 @@ class Foreign(multiprocessing.context.ForkContext):
 def test_a_third_partys_context_is_listed_and_logged_once():
     for _ in range(2):
         assert indices(loader(Samples(2), multiprocessing_context=Foreign())) == [0, 1]
+    named = listed()[0]["kind"], listed()[0]["reason"]
+    # A spawned worker imports the program again, and must not repeat the event.
+    again = f"from torchfix._patching import gate; gate.note_stock(*{named!r})"
+    subprocess.check_call([sys.executable, "-c", again])
     (entry,), (event,) = listed(), events()
     assert not entry["on"] and "third party's (test_loaders.Foreign)" in entry["reason"]
     assert event["event"] == "stock" and entry["reason"] in event["message"]
@@ -100,6 +106,19 @@ def test_release_ends_only_the_workers_that_it_is_given(by):
     assert indices(other) == indices(source) == list(range(6))
 
 
+class Wrapping(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+@job
+def test_a_subclasss_generator_stands_for_its_loader():
+    batches = iter(Wrapping(Samples(), num_workers=1))
+    next(batches)
+    torchfix.release(batches)
+    assert not multiprocessing.active_children()
+
+
 @persistent
 @job
 def test_a_released_persistent_loader_starts_anew_and_can_be_released_again():
@@ -117,7 +136,16 @@ def test_a_released_persistent_loader_starts_anew_and_can_be_released_again():
 def test_release_takes_nothing_else_and_is_quiet_about_a_loader_with_no_workers():
     batches = iter(loader(Samples(4)))
     plain = loader(Samples(), num_workers=0)
-    for thing in (None, 0, "loader", Calls(1, int), [plain], iter([]), type(plain)):
+    for thing in (
+        None,
+        0,
+        "loader",
+        Calls(1, int),
+        [plain],
+        iter([]),
+        (n for n in ()),
+        type(plain),
+    ):
         with pytest.raises(TypeError, match=f"its iterator, not {type(thing).__name__}$"):
             torchfix.release(thing)
     for thing in (plain, iter(plain), loader(Samples())):

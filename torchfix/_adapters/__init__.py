@@ -1,7 +1,7 @@
 """One adapter for each iterator layout: the only code that knows a framework's private names."""
 
 import sys
-from types import ModuleType
+from types import GeneratorType, ModuleType
 from typing import Sequence, Tuple
 
 from .._base.layout import Layout
@@ -22,9 +22,13 @@ def release_of(version: str) -> Tuple[int, ...]:
     return tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
 
 
-def is_loader_or_iterator(thing: object) -> bool:
+def loader_or_iterator(thing: object) -> object:
+    """What this argument of `release` stands for, or None if it is neither."""
+    # MXNet 1.9's `__iter__` is a generator, and so are Accelerate's and many a subclass's.
+    if isinstance(thing, GeneratorType) and thing.gi_frame is not None:
+        thing = thing.gi_frame.f_locals.get("self")
     kinds = (getattr(sys.modules.get(m), n, None) for m, names in _CLASSES.items() for n in names)
-    return any(isinstance(kind, type) and isinstance(thing, kind) for kind in kinds)
+    return thing if isinstance(thing, tuple(k for k in kinds if isinstance(k, type))) else None
 
 
 def choose(framework: str, version: str, module: ModuleType) -> Layout:

@@ -28,15 +28,22 @@ class Settings:
         self.log_file: "Final" = _path("TORCHFIX_LOG_FILE")
 
 
-def warn_once(message: str) -> None:
-    """Warn once for a whole job: spawned workers inherit the record through the environment."""
-    import warnings
+def is_news(message: str) -> bool:
+    """True once for a whole job: spawned workers inherit the record through the environment."""
     import zlib
 
     mark, given = f"{zlib.crc32(ascii(message).encode()):08x}", os.environ.get(_WARNED, "")
     if mark in given.split():
-        return
+        return False
     os.environ[_WARNED] = f"{given} {mark}".strip()
+    return True
+
+
+def warn_once(message: str) -> None:
+    import warnings
+
+    if not is_news(message):
+        return
     try:
         warnings.warn_explicit(message, RuntimeWarning, "torchfix", 0, module="torchfix")
     except RuntimeWarning:  # `-W error` must not let a warning of ours end the program.

@@ -72,13 +72,14 @@ def release_all() -> None:
 def release(thing: object) -> None:
     from .. import _adapters
 
-    if not _adapters.is_loader_or_iterator(thing):
+    loader = _adapters.loader_or_iterator(thing)
+    if loader is None:
         kind = type(thing).__name__
         raise TypeError(f"torchfix.release() takes a DataLoader or its iterator, not {kind}")
     if has_run_loader():
         from .._caller import registry
 
-        registry.release(thing)
+        registry.release(loader)
 
 
 def _on_import(module: "ModuleType") -> None:

@@ -3,7 +3,7 @@
 from numbers import Integral
 from typing import Dict, List, Optional, Sequence, Tuple, Union
 
-from .._base import clock, naming
+from .._base import clock, naming, settings
 from .._base.protocols import TypedDict
 from .._channel import status
 from .._group.group import WorkerGroup
@@ -34,9 +34,9 @@ _stock: Dict[Tuple[str, str], None] = {}  # each kind with its reason, in order
 
 
 def note_stock(kind: str, reason: str) -> None:
-    if (kind, reason) not in _stock:
-        _stock[kind, reason] = None
-        log.emit("stock", f"{kind} is left stock: {reason}.")
+    _stock[kind, reason], text = None, f"{kind} is left stock: {reason}."
+    if settings.is_news(text):
+        log.emit("stock", text)
 
 
 def describe_all(groups: Sequence[WorkerGroup]) -> List[Loader]:

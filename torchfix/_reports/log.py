@@ -84,7 +84,6 @@ class _Queue:
 
 _to_logger, _to_file = _Queue(), _Queue()
 _path: Optional[str] = None
-_warned_of: Optional[str] = None
 
 
 def use_file(path: Optional[str]) -> None:
@@ -166,7 +165,6 @@ def _log(record: logging.LogRecord, is_printed: bool) -> None:
 
 
 def _append(path: str, line: bytes) -> None:
-    global _warned_of
     try:
         # A buffer would split a long line, and Python 3.6 cannot open /dev/stdout to append.
         with io.FileIO(os.open(path, _APPEND, 0o666), "w") as file:
@@ -176,6 +174,4 @@ def _append(path: str, line: bytes) -> None:
             while line:
                 line = line[os.write(file.fileno(), line) :]
     except OSError as error:
-        if path != _warned_of:
-            _warned_of = path
-            settings.warn_once(f"TORCHFIX_LOG_FILE={path!r} cannot be written: {error.strerror}")
+        settings.warn_once(f"TORCHFIX_LOG_FILE={path!r} cannot be written: {error.strerror}")
