@@ -84,7 +84,8 @@ def test_sigterm_to_one_worker_still_ends_it(launch):
 
 def hang_in_a_thread():
     signal.signal(signal.SIGTERM, lambda *_: None)
-    threading.Thread(target=hang).start()
+    threading.Thread(target=hang, daemon=True).start()
+    threading.Event().wait()
 
 
 @fix("stall_report")

@@ -210,6 +210,13 @@ def waits_for_a_lock(index):
     threading.Event().wait()
 
 
+def computes_and_naps(index):
+    say("busy", os.getpid())
+    while True:
+        sum(range(20000))
+        naps(index)
+
+
 def between_loaders(work, signals_are=""):
     list(loader(Samples(2)))
     if signals_are:
@@ -228,6 +235,7 @@ def between_loaders(work, signals_are=""):
         ("waits_for_a_lock", "", True),
         ("spins_with_gil", "", True),
         ("sleeps_with_gil", "", False),
+        ("computes_and_naps", "", False),
         ("waits_for_a_lock", "reset", False),
         ("waits_for_a_lock", "reset, and used again", True),
         ("waits_for_a_lock", "the program's", False),
@@ -236,7 +244,7 @@ def between_loaders(work, signals_are=""):
 def test_with_no_loader_a_stack_is_taken_if_that_is_harmless(launch, work, signals_are, has_stack):
     job = launch(between_loaders, work, signals_are)
     job.wait_for("busy")
-    if work != "spins_with_gil":
+    if work in ("waits_for_a_lock", "sleeps_with_gil"):
         asleep(job, job.pid)
     (process,) = ask(job.pid)
     assert process["loaders"] == [] and (work in functions(process)) == has_stack
@@ -244,7 +252,7 @@ def test_with_no_loader_a_stack_is_taken_if_that_is_harmless(launch, work, signa
 
 
 def naps(index):
-    assert ctypes.CDLL(None).usleep(500) == 0, "a signal cut the sleep short"
+    assert ctypes.CDLL(None).usleep(50) == 0, "a signal cut the sleep short"
 
 
 def train_until_told():

@@ -5,7 +5,7 @@ from typing import FrozenSet, Optional, Sequence
 
 from .._base.deferral import deferral
 from .._group.group import WorkerGroup
-from .._reports import events, log
+from .._reports import log
 from .._supervisor.supervisor import Supervisor
 
 _SLICE = 0.025  # the time between chances for a signal handler to run
@@ -36,8 +36,6 @@ def stop_all(supervisors: Sequence[Supervisor], owner: object) -> None:
             raise
         raise
     finally:
-        for supervisor in supervisors:
-            events.on_stopped(supervisor.escalation.cut_short)
         log.flush()
 
 

@@ -7,7 +7,7 @@ run. That may read another thread's frames only because they now stand still. A 
 """
 
 import time
-from typing import Callable, Dict, List, NamedTuple, Sequence, Set
+from typing import Callable, Dict, List, NamedTuple, Optional, Sequence
 
 from .._base import clock, processes, signals
 from .._channel.status import DUMP_BYTES
@@ -16,6 +16,7 @@ from .facts import Stack
 
 # The kernel goes back into these waits after a signal, or else their callers must expect a wake-up.
 _RESTARTED = ("futex", "pipe_read", "pipe_wait", "do_wait")
+_STEADY = 0.1  # A main thread takes a signal only if it has begun no wait for this long.
 
 
 class Subject(NamedTuple):
@@ -30,23 +31,35 @@ class Subject(NamedTuple):
 def take(subjects: Sequence[Subject], patience: float) -> Dict[int, Stack]:
     """The stacks that could be had, by pid. Each of three attempts waits `patience` at most."""
     counts = {each.pid: each.answers() for each in subjects}
-    asked, deadline = [each for each in subjects if each.ask()], clock.now() + patience
-    while any(each.answers() == counts[each.pid] for each in asked) and clock.now() < deadline:
+    waits, start = {each.pid: _waits(each.pid) for each in subjects}, clock.now()
+    asked = {each.pid for each in subjects if each.ask()}
+    while any(
+        each.answers() == counts[each.pid]
+        and clock.now() - start < (patience if each.pid in asked else _STEADY)
+        for each in subjects
+    ):
         time.sleep(0.005)
     texts = {each.pid: each.read() for each in subjects if each.answers() != counts[each.pid]}
     silent = [each for each in subjects if each.pid not in texts and each.may_signal]
-    texts.update(_by_signal(silent, patience, by_helper={each.pid for each in asked}))
+
+    def send(subject: Subject) -> bool:
+        # Only a helper's silence shows that the GIL is held, and it cannot get past 100 threads.
+        may_use_helper = subject.pid in asked and subject.pid not in texts
+        return _signal(subject, may_use_helper, _waits(subject.pid) == waits[subject.pid])
+
+    texts.update(_by_signal(silent, send, patience))
     crowded = [each for each in silent if stacks.is_truncated(texts.get(each.pid, ""))]
-    texts.update(_by_signal(crowded, patience, by_helper=set()))
+    texts.update(_by_signal(crowded, send, patience))
     return {pid: stacks.parse(text) for pid, text in texts.items()}
 
 
-def _by_signal(subjects: List[Subject], patience: float, by_helper: Set[int]) -> Dict[int, str]:
-    """`by_helper` has those whose silence has shown that the GIL is held."""
+def _by_signal(
+    subjects: List[Subject], send: Callable[[Subject], bool], patience: float
+) -> Dict[int, str]:
     old = {each.pid: each.read() for each in subjects}
     # Only an answer frees the room. A process that has filled it has been stuck ever since.
     full = {pid: text for pid, text in old.items() if len(text) > DUMP_BYTES // 2}
-    sent = [s for s in subjects if s.pid not in full and _signal(s, s.pid in by_helper)]
+    sent = [each for each in subjects if each.pid not in full and send(each)]
     new: Dict[int, str] = {}
     deadline = clock.now() + patience
     while sent:
@@ -57,14 +70,21 @@ def _by_signal(subjects: List[Subject], patience: float, by_helper: Set[int]) ->
     return {**full, **new}
 
 
-def _signal(subject: Subject, may_use_helper: bool) -> bool:
+def _signal(subject: Subject, may_use_helper: bool, is_steady: bool) -> bool:
     pid, state = subject.pid, processes.state(subject.pid)
-    helper = state in ("S", "D") and may_use_helper and (subject.helper or find_helper(pid))
+    if state == "R" and is_steady:
+        return _send(pid, pid, signals.DUMP_OWN)
+    helper = state in ("R", "S", "D") and may_use_helper and (subject.helper or find_helper(pid))
     if helper:
         return _send(pid, helper, signals.DUMP)
     wait = processes.read(f"{processes.PROC}/{pid}/wchan")
-    is_harmless = state == "R" or (state == "S" and any(name in wait for name in _RESTARTED))
+    is_harmless = state == "S" and is_steady and any(name in wait for name in _RESTARTED)
     return is_harmless and _send(pid, pid, signals.DUMP_OWN)
+
+
+def _waits(pid: int) -> Optional[str]:
+    """How often the main thread has gone to sleep. If that moves, it may soon sleep again."""
+    return processes.details(pid).get("voluntary_ctxt_switches")
 
 
 def find_helper(pid: int) -> int:

@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 from threading import main_thread
-from typing import Deque, List, Optional, Sequence
+from typing import List, Optional, Sequence
 
 from .._base import clock, frames
 from .._channel import requests
@@ -73,11 +73,7 @@ def _explain(group: WorkerGroup, error: BaseException, waited: float) -> None:
     log.emit("timeout", str(error), seconds=round(waited, 1))
 
 
-def on_stopped(cut_short: Deque[stall.CutShort]) -> None:
-    losses = []
-    with suppress(IndexError):  # Two threads may stop the same group.
-        while True:
-            losses.append(cut_short.popleft())
+def on_stopped(losses: Sequence[stall.CutShort]) -> None:
     if losses:
         headline = "DataLoader workers were stopped at the end of their grace."
         log.emit("cut_short", "\n".join([headline, *stall.summarize_cut_short(losses)]))

@@ -1,8 +1,7 @@
 """How a worker that has to go is made to go. `Escalation.advance` has the stages in order."""
 
-from collections import deque
 from contextlib import suppress
-from typing import Deque, Dict, List, Optional
+from typing import Dict, List, Optional
 
 from .._base import clock, processes, signals
 from .._channel import control, status
@@ -33,7 +32,7 @@ class Escalation:
         self._group = group
         self._stops: Dict[int, _Stop] = {}
         self._stacks: Optional[Dict[int, Stack]] = None
-        self.cut_short: Deque[stall.CutShort] = deque()  # The caller reports these.
+        self.cut_short: List[stall.CutShort] = []  # what the end of the grace has cost
 
     def advance(self, live: List[WorkerHandle]) -> None:
         lifecycle, grace = self._group.lifecycle, self._group.config.grace

@@ -25,8 +25,8 @@ NAME = "torchfix-supervisor"
 class Supervisor:
     def __init__(self, group: WorkerGroup, registry: List["Supervisor"]) -> None:
         self.group, self._registry = group, registry  # That has all of this process's supervisors.
-        self.escalation = Escalation(group)
-        self._signals = SignalReports(group, self.escalation)
+        self._escalation = Escalation(group)
+        self._signals = SignalReports(group, self._escalation)
         self._clock = StallClock(group.config.stall, gather.is_paused)
         self._hung_up_at: Dict[processes.Source, float] = {}
         self._has_named_semaphores = group.config.method != "fork"
@@ -81,7 +81,7 @@ class Supervisor:
                 if self._is_pausing:
                     return
                 live = group.live_workers()
-                self.escalation.advance(live)
+                self._escalation.advance(live)
                 self._listen(live)
                 call = group.call
                 if call and call.sigterm_at:
@@ -145,6 +145,7 @@ class Supervisor:
     def _finish(self) -> None:
         group = self.group
         try:
+            events.on_stopped(self._escalation.cut_short)
             if group.pin.thread is not None:
                 grace = 0 if group.lifecycle.is_hurried else group.config.grace
                 group.pin.thread.join(TO_CLEAN_UP + grace)
