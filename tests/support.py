@@ -180,6 +180,12 @@ def allow(gate="go"):
     open(gate, "w").close()
 
 
+def start_many_threads():
+    """More than faulthandler prints."""
+    for _ in range(110):
+        threading.Thread(target=time.sleep, args=[600], daemon=True).start()
+
+
 def blocked_with_cleanup(index):
     try:
         parts.blocked(index)

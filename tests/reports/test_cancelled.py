@@ -8,7 +8,20 @@ import threading
 import time
 
 import pytest
-from support import LOGGED, allow, events, fix, gated, indices, job, parity, said, until, when
+from support import (
+    LOGGED,
+    allow,
+    events,
+    fix,
+    gated,
+    indices,
+    job,
+    parity,
+    said,
+    start_many_threads,
+    until,
+    when,
+)
 
 import torchfix
 from torchfix._doctor import parts
@@ -202,8 +215,7 @@ def test_the_setting_spares_a_loader_with_its_own_time_out_or_no_workers():
 
 
 def among_many_threads(index, work):
-    for _ in range(110):
-        threading.Thread(target=time.sleep, args=[600], daemon=True).start()
+    start_many_threads()
     work(index)
 
 

@@ -9,11 +9,10 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import pytest
-from support import PROMPT, Calls, first, fix, indices, job, parity, said, until
+from support import PROMPT, Calls, first, fix, indices, job, parity, said, start_many_threads, until
 
 import torchfix
 from torchfix._base import processes, signals
@@ -63,8 +62,7 @@ def spins_with_gil(index):
 
 
 def among_many_threads(index):
-    for _ in range(110):
-        threading.Thread(target=time.sleep, args=[600], daemon=True).start()
+    start_many_threads()
     parts.blocked_in_native_code(index)
 
 

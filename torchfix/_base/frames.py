@@ -7,7 +7,7 @@ import sys
 import traceback
 from functools import lru_cache
 from types import CodeType, FrameType
-from typing import Optional
+from typing import List, Optional, Tuple
 
 _PACKAGES = ("torchfix", "torch", "torchdata", "mxnet", "wrapt")
 _STANDARD = (os.path.dirname(os.__file__), "<frozen ")
@@ -24,13 +24,18 @@ def is_ours(file: str) -> bool:
     return file.startswith(_OURS)
 
 
+def of_thread(thread: Optional[int]) -> List[Tuple[FrameType, int]]:
+    """The frames of a thread of this process, innermost first, each with its line."""
+    frame = sys._current_frames().get(thread or 0)
+    return [] if frame is None else list(traceback.walk_stack(frame))
+
+
 def dump(thread: Optional[int]) -> bytes:
     """One thread's stack, as faulthandler writes it. That stops at the newest 100 threads."""
-    frame, lines = sys._current_frames().get(thread or 0), ["Stack (most recent call first):\n"]
-    while frame is not None and len(lines) <= 100:
-        code, line = frame.f_code, frame.f_lineno or 0
-        lines.append(f'  File "{code.co_filename}", line {line} in {code.co_name}\n')
-        frame = frame.f_back
+    lines = ["Stack (most recent call first):\n"]
+    for frame, line in of_thread(thread)[:100]:
+        code = frame.f_code
+        lines.append(f'  File "{code.co_filename}", line {line or 0} in {code.co_name}\n')
     return "".join(lines).encode("ascii", "backslashreplace")
 
 

@@ -42,6 +42,11 @@ def details(pid: int) -> Dict[str, str]:
     return {name: value.strip() for name, _, value in lines}
 
 
+def waits_in(pid: int) -> str:
+    """The kernel's function in which it sleeps, or "0". `pid` may be a thread's id."""
+    return read(f"{PROC}/{pid}/wchan")
+
+
 def in_mask(mask: str, signum: int) -> bool:
     """For the sets of signals among the `details`."""
     return bool(int(mask, 16) >> (signum - 1) & 1)

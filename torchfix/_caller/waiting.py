@@ -50,7 +50,9 @@ def _wait(
         if call.waited and call is group.call:
             _watch_sigterm(group, call)
         if deferral.wait(group, ready, seconds):
-            return stop_watching_sigterm() if call.waited else None
+            if call.waited:
+                stop_watching_sigterm()
+            return
         # Any more than that was a pause: Ctrl-Z, a debugger, or the program's own handler.
         spent = min(clock.now() - start, seconds + 0.05)
         waited += spent

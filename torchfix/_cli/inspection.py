@@ -108,7 +108,7 @@ def _activity(pid: int) -> str:
 
 
 def _no_stack(pid: int) -> str:
-    wait = processes.read(f"{processes.PROC}/{pid}/wchan").strip("0")
+    wait = processes.waits_in(pid).strip("0")
     where = f" The kernel has it in {wait}." if wait else ""
     return f"    Its stack cannot be had without disturbing it.{where}"
 

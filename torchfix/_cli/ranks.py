@@ -73,18 +73,18 @@ def _owner(pid: int) -> int:
 
 class _Process:
     def __init__(self, pid: int) -> None:
-        self.pid, self._links = pid, _links(pid)
-        names = (_ANSWER_FILE.match(target) for target in self._links)
+        self.pid, links = pid, _links(pid)
+        names = (_ANSWER_FILE.match(target) for target in links)
         ours = [name for name in names if name and name.group(2) == _own_pid(pid)][0]
         if ours.group(2) != str(pid):
             raise CannotAsk(f"process {pid} is in a container. Run this inside it.")
         if int(ours.group(1)) != requests.PROTOCOL:
             raise CannotAsk(f"process {pid} has another release of torchfix. Use its command.")
-        self._answers = _open(self._links, ours.string)
+        self._answers = _open(links, ours.string)
         if os.fstat(self._answers.descriptor).st_size > 1 << 18:
             os.ftruncate(self._answers.descriptor, 0)
         self._start = os.fstat(self._answers.descriptor).st_size
-        self.groups = [each for each in _status_files(self._links) if each[0].pid == pid]
+        self.groups = [each for each in _status_files(links) if each[0].pid == pid]
 
     def subjects(self) -> List[dumps.Subject]:
         # Any supervisor answers for the whole process.

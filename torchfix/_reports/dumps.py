@@ -77,7 +77,7 @@ def _signal(subject: Subject, may_use_helper: bool, is_steady: bool) -> bool:
     helper = state in ("R", "S", "D") and may_use_helper and (subject.helper or find_helper(pid))
     if helper:
         return _send(pid, helper, signals.DUMP)
-    wait = processes.read(f"{processes.PROC}/{pid}/wchan")
+    wait = processes.waits_in(pid)
     is_harmless = state == "S" and is_steady and any(name in wait for name in _RESTARTED)
     return is_harmless and _send(pid, pid, signals.DUMP_OWN)
 

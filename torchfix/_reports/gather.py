@@ -1,13 +1,10 @@
 """Take facts from a live group, without harming a worker."""
 
 import shutil
-import sys
 import time
-import traceback
 from contextlib import suppress
 from functools import partial
-from types import FrameType
-from typing import Dict, List, Optional, Sequence, Tuple
+from typing import Dict, List, Optional, Sequence
 
 from .._base import frames, naming, processes
 from .._base.deferral import deferral
@@ -85,16 +82,12 @@ def _dump(handle: WorkerHandle) -> str:
 
 def stack_of(thread: Optional[int]) -> Stack:
     """The stack of a thread of this process."""
-    stack = ((f.f_code.co_filename, line, f.f_code.co_name) for f, line in _frames(thread)[::-1])
+    outermost_first = frames.of_thread(thread)[::-1]
+    stack = ((f.f_code.co_filename, line, f.f_code.co_name) for f, line in outermost_first)
     return tuple(entry for entry in stack if not frames.is_ours(entry[0]))
 
 
 def is_paused(call: Call) -> bool:
     """Whether the calling thread is in a signal handler of the program's, or in a debugger."""
-    is_in_handler = any(deferral.runs_handler(frame) for frame, _ in _frames(call.thread))
+    is_in_handler = any(deferral.runs_handler(frame) for frame, _ in frames.of_thread(call.thread))
     return is_in_handler or stacks.in_debugger(stack_of(call.thread))
-
-
-def _frames(thread: Optional[int]) -> List[Tuple[FrameType, int]]:
-    frame = sys._current_frames().get(thread or 0)
-    return [] if frame is None else list(traceback.walk_stack(frame))

@@ -24,7 +24,7 @@ def _waits_for_ever(pid: int, thread: int) -> bool:
     call = processes.read(f"{folder}/syscall").split()  # its number, and then its arguments
     futex = _FUTEX.get(os.uname().machine)
     if not call or not futex:  # Reading that needs the right to trace, and this tells less.
-        return "futex" in processes.read(f"{folder}/wchan")
+        return "futex" in processes.waits_in(thread)
     if call[0] != futex:
         return False
     address, operation, _, timeout = (int(word, 16) for word in call[1:5])
