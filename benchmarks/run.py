@@ -11,7 +11,7 @@ import measures
 import report
 import torch
 
-from torchfix._doctor.harness import Launcher
+from torchfix._doctor.harness import Launcher, launcher
 
 STOCK = {"TORCHFIX_DISABLE": "1"}
 SIDES = {"stock": STOCK, "patched": {}, "control": STOCK}
@@ -45,7 +45,7 @@ def main() -> None:
     title = f"torch {version}, Python {platform.python_version()}, {os.cpu_count()} cores"
     print(f"{title}\n\n{report.HEADER}", flush=True)
     results = []
-    with closing(Launcher(["jobs"])) as launch:
+    with closing(launcher(["jobs"])) as launch:
         for measure in known:
             if measure.name in args.names or not args.names:
                 results.append(run(measure, launch, args.rounds or measure.rounds))

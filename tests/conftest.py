@@ -1,7 +1,9 @@
 """Tests run real jobs, through the harness that `doctor` uses."""
 
+import multiprocessing
 import os
 import re
+import sys
 from contextlib import ExitStack, closing
 from functools import partial
 from importlib.util import find_spec
@@ -9,12 +11,14 @@ from pathlib import Path
 
 import pytest
 
-from torchfix._doctor.harness import Job, Launcher
+from torchfix._doctor import harness
+from torchfix._doctor.harness import Job
 
 pytest.register_assert_rewrite("compare")
 import compare  # noqa: E402
 
 HAS_TORCH = find_spec("torch") is not None
+START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 collect_ignore = [
     str(path)
     for path in Path(__file__).parent.rglob("test_*.py")
@@ -24,7 +28,7 @@ collect_ignore = [
 
 
 def pytest_addoption(parser):
-    parser.addoption("--start-method", default="fork", help="for tests that name none")
+    parser.addoption("--start-method", default=START_METHOD, help="for tests that name none")
     parser.addoption("--storm-trials", type=int, default=4, help="for each mode")
     parser.addoption("--storm-seed", type=int, default=0)
     parser.addoption(
@@ -44,13 +48,16 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("job") or item.get_closest_marker("parity"):
             item.fixturenames.append("launch")
+        for name, is_there in (("posix", os.name == "posix"), ("linux", sys.platform == "linux")):
+            for marker in () if is_there else item.iter_markers(name):
+                item.add_marker(pytest.mark.skip(reason=f"needs {marker.args[0]}"))
 
 
 @pytest.fixture(scope="session")
 def launcher():
     # Not MXNet: in 1.3 and 1.4, a fork of a process that has imported it aborts at exit.
     preload = ["pytest", "torchfix._doctor.parts" if HAS_TORCH else "numpy"]
-    with closing(Launcher(preload)) as launcher:
+    with closing(harness.launcher(preload)) as launcher:
         yield launcher
 
 
@@ -75,7 +82,14 @@ def watch(request, monkeypatch):
 def launch(request, launcher, watch):
     """Run a module-level function as a job. Keyword arguments are environment variables."""
     default = {"start_method": request.config.getoption("--start-method")}
-    return lambda function, *args, **env: watch(launcher(function, *args, **{**default, **env}))
+
+    def launch(function, *args, **env):
+        env = {**default, **env}
+        if env["start_method"] not in ("", *multiprocessing.get_all_start_methods()):
+            pytest.skip(f"needs the start method {env['start_method']}")
+        return watch(launcher(function, *args, **env))
+
+    return launch
 
 
 @pytest.fixture

@@ -1,11 +1,11 @@
 """What the torch tests share, beyond the doctor's parts."""
 
+import ctypes
 import functools
 import inspect
 import json
 import multiprocessing
 import os
-import resource
 import signal
 import threading
 import time
@@ -14,13 +14,22 @@ import pytest
 import torch
 
 from torchfix._doctor import parts
-from torchfix._doctor.harness import Job, is_running
+from torchfix._doctor.harness import TICK, Job, is_running
 from torchfix._doctor.parts import Samples, index_of, loader, say
 
+if os.name == "posix":
+    import fcntl
+    import resource
+else:
+    fcntl = resource = None
+
 RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
+_NAMES = "SIGINT SIGTERM SIGHUP SIGUSR1 SIGUSR2" if os.name == "posix" else "SIGINT SIGBREAK"
+GROUP = tuple(getattr(signal, name) for name in _NAMES.split())
 OPTIONS = set(inspect.signature(torch.utils.data.DataLoader.__init__).parameters)
 Iterable = getattr(torch.utils.data, "IterableDataset", object)
 
+DEFAULT_CONTEXT = type(multiprocessing.get_context("fork" if os.name == "posix" else "spawn"))
 MODULE = torch.utils.data.dataloader
 ITERATOR = getattr(MODULE, "_MultiProcessingDataLoaderIter", None) or MODULE._DataLoaderIter
 
@@ -29,7 +38,11 @@ iterable = pytest.mark.skipif(Iterable is object, reason="needs torch 1.2")
 fix = pytest.mark.fix
 job = pytest.mark.job
 parity = pytest.mark.parity
+posix = pytest.mark.posix
+linux = pytest.mark.linux
 CUT_SHORT = "torchfix: DataLoader workers were stopped at the end of their grace."
+# How the error of a worker that got KILL gives the cause.
+KILLED = "is killed by signal: Killed" if os.name == "posix" else "with exit code 15"
 
 PROMPT = 4.0  # seconds: less than the grace, and than torch's own time-outs
 LOGGED = {"TORCHFIX_LOG_FILE": "events"}
@@ -119,7 +132,7 @@ def until(condition, limit=0):
     deadline = time.monotonic() + (limit or Job.patience)
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.002)
+        time.sleep(TICK)
 
 
 def all_gone(limit=0, but=None):
@@ -137,10 +150,32 @@ def said(word):
         return sum(line.split()[:1] == [word] for line in out)
 
 
+def signal_job(signum):
+    """From inside a job: signal all of its processes, as a terminal does."""
+    if os.name == "posix":
+        os.killpg(0, signum)
+    elif signum == signal.SIGINT:
+        os.kill(0, signal.CTRL_C_EVENT)
+    else:
+        # Wine 8's console has no Ctrl-Break, so start the thread that a console would start.
+        kernel, routine = ctypes.windll.kernel32, ctypes.windll.kernelbase.CtrlRoutine
+        for process in [-1, *(child.sentinel for child in multiprocessing.active_children())]:
+            arguments = None, 0, routine, int(signal.CTRL_BREAK_EVENT), 0, None
+            assert kernel.CreateRemoteThread(ctypes.c_void_p(process), *arguments)
+
+
+def signal_main(signum):
+    """From inside a job: signal its main process alone."""
+    if os.name == "posix":
+        os.kill(os.getpid(), signum)
+    else:
+        signal.raise_signal(signum)
+
+
 def ctrl_c():
-    """From inside a job: signal its group, as a terminal does, and catch the interrupt."""
+    """From inside a job: press Ctrl-C, and catch the interrupt."""
     with pytest.raises(KeyboardInterrupt):
-        os.killpg(0, signal.SIGINT)
+        signal_job(signal.SIGINT)
         time.sleep(Job.patience)
 
 

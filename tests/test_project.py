@@ -33,7 +33,9 @@ def test_this_torch_has_the_layout_that_the_matrix_gives_it(matrix):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+@pytest.mark.parametrize(
+    "name", ["SIGINT", pytest.param("SIGTERM", marks=pytest.mark.posix("SIGTERM"))]
+)
 def test_the_example_stops_cleanly(execute, name):
     job = execute(sys.executable, ROOT / "examples" / "train.py")
     job.wait_for("epoch", 2, limit=90)

@@ -11,6 +11,7 @@ from contextlib import suppress
 import pytest
 import torch
 from support import (
+    KILLED,
     OPTIONS,
     PROMPT,
     RELEASE,
@@ -21,6 +22,8 @@ from support import (
     indices,
     job,
     persistent,
+    posix,
+    signal_job,
     take,
     until,
 )
@@ -28,6 +31,7 @@ from support import (
 import torchfix
 from torchfix._base import deferral, processes
 from torchfix._doctor import parts
+from torchfix._doctor.harness import KILL
 from torchfix._doctor.parts import Samples, index_of, loader, say
 
 FOLDERS = tuple(os.path.dirname(module.__file__) for module in (torchfix, torch.utils.data))
@@ -45,7 +49,7 @@ def interrupt_at_new_line(action, done):
             done.add(place)
             hit.append(place)
             say("line", *place)
-            os.killpg(0, signal.SIGINT)
+            signal_job(signal.SIGINT)
         return trace
 
     try:
@@ -85,6 +89,7 @@ def trial(phase, options, done):
     return interrupted
 
 
+@posix("a signal that comes at once")
 @pytest.mark.once
 @job(600)
 @pytest.mark.parametrize(
@@ -107,6 +112,7 @@ def test_sigint_at_each_line_in_turn(phase, options):
     assert len(done) > 20
 
 
+@posix("SIGUSR1")
 @job
 @pytest.mark.parametrize("has_sigurg", [False, True])
 def test_a_second_signal_at_each_line_that_holds_back_the_first(has_sigurg):
@@ -142,6 +148,7 @@ def test_a_second_signal_at_each_line_that_holds_back_the_first(has_sigurg):
     assert len(done) > 10 and sent[-1] == signal.SIGUSR1
 
 
+@posix("SIGURG")
 @fix("shutdown")
 @job
 @pytest.mark.parametrize("gap", [1, 3, 9, 27])
@@ -212,12 +219,20 @@ def storm_job(plan):
             raise
         train(iter([False, True]).__next__)
     except RuntimeError as error:
-        assert plan["mode"] == "kill_worker" and "is killed by signal" in str(error)
+        assert plan["mode"] == "kill_worker" and KILLED in str(error)
     say("finished")
 
 
 @pytest.mark.parametrize(
-    "mode", ["exit", "double", "resume", "preempt", "kill_worker", "kill_main"]
+    "mode",
+    [
+        *(
+            pytest.param(mode, marks=posix("signals that are blocked while a worker starts"))
+            for mode in ("exit", "double", "resume", "preempt")
+        ),
+        "kill_worker",
+        "kill_main",
+    ],
 )
 def test_storm(launch, request, mode):
     for number in range(request.config.getoption("--storm-trials")):
@@ -238,7 +253,7 @@ def test_storm(launch, request, mode):
             processes.send(-job.pid, signal.SIGINT)
             job.until(lambda: not job.processes(), "end of the job", PROMPT)  # noqa: B023
         elif mode == "kill_main":
-            os.kill(job.pid, signal.SIGKILL)
+            os.kill(job.pid, KILL)
             job.until(lambda: not job.processes(), "end of the workers", PROMPT)  # noqa: B023
         elif mode == "kill_worker":
             job.until(lambda: strike(job), "error")  # noqa: B023
@@ -253,5 +268,5 @@ def test_storm(launch, request, mode):
 def strike(job):
     """A worker that was already released does not count, so go on until one has."""
     for pid in {*job.workers[-1:]} & {*job.processes()}:
-        processes.send(pid, signal.SIGKILL)
+        processes.send(pid, KILL)
     return job.said("finished") or job.status is not None

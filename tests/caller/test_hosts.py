@@ -1,14 +1,10 @@
-"""Any start method, any thread, several loaders at once, and platforms that lack a facility."""
+"""Any start method, any thread, and several loaders at once."""
 
-import fcntl
 import multiprocessing
 import os
-import select
-import selectors
 import signal
 import threading
 import time
-from multiprocessing import connection
 
 import pytest
 import torch
@@ -16,18 +12,16 @@ from support import (
     LONG_GRACE,
     PROMPT,
     all_gone,
-    blocked_with_cleanup,
     ctrl_c,
     fix,
     indices,
     job,
+    posix,
     said,
     take,
-    until,
     workers_of,
 )
 
-from torchfix._base import processes, signals
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader, say
 
@@ -45,6 +39,7 @@ def survive_signals_then_block():
     list(batches)
 
 
+@posix("SIGUSR1")
 @fix("worker")
 @pytest.mark.parametrize("method, end", [("spawn", "SIGINT"), ("forkserver", "SIGKILL")])
 def test_signals_under_other_start_methods(launch, method, end):
@@ -67,7 +62,9 @@ def start_slowly(large):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("large", [False, True])
+@pytest.mark.parametrize(
+    "large", [False, pytest.param(True, marks=posix("a write that a signal ends"))]
+)
 @pytest.mark.parametrize("method", [pytest.param("spawn", marks=fix("worker")), "forkserver"])
 def test_ctrl_c_while_a_worker_starts(launch, method, large):
     job = launch(start_slowly, large, start_method=method, **LONG_GRACE)
@@ -151,59 +148,3 @@ def test_the_program_may_join_and_close_the_workers():
         worker.join()
         worker.close()
     assert indices(loader(Samples(2))) == [0, 1]
-
-
-def hide(facility):
-    if facility == "/proc":
-        processes.PROC = "/nonexistent"
-    elif facility == "F_SETSIG":
-        del fcntl.F_SETSIG
-    elif facility == "SIGURG":
-        del signal.SIGURG
-        signals.NUDGE = None
-    elif facility == "SIGRTMAX":
-        signals.DUMP = None
-    elif facility == "poll":
-        del select.poll
-        connection._WaitSelector = selectors.SelectSelector  # chosen at import
-    elif facility == "libc":
-        from torchfix._base import deferral
-
-        signals.libc = deferral._sigaction = signals.DUMP = None
-    elif facility == "pthread_sigmask":
-        # multiprocessing looks for it once, when it is imported.
-        signals.signal = type(signal)("signal")
-        vars(signals.signal).update({k: v for k, v in vars(signal).items() if k != facility})
-
-
-def run_without(facility):
-    hide(facility)
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    parts.allow_pinning()
-    batches = iter(loader(Samples(12), pin_memory=True))
-    seen = take(batches, 4)
-    os.killpg(0, signal.SIGTERM)
-    ctrl_c()
-    assert seen + indices(batches) == list(range(12))
-
-    batches = iter(loader(Samples(work=blocked_with_cleanup), timeout=0.1))
-    until(lambda: said("busy") == 2)
-    with pytest.raises(RuntimeError, match="(?s)timed out.*in blocked"):
-        next(batches)
-    os.kill(workers_of(batches)[0].pid, signal.SIGKILL)
-    all_gone(PROMPT)
-    assert said("cleaned") == 1
-    with pytest.raises(RuntimeError, match="is killed by signal"):
-        next(batches)
-    list(loader(Samples(work=parts.blocked)))
-
-
-@pytest.mark.once
-@pytest.mark.parametrize(
-    "facility", ["/proc", "F_SETSIG", "pthread_sigmask", "SIGURG", "SIGRTMAX", "poll", "libc"]
-)
-def test_fallbacks_for_other_platforms(launch, facility):
-    job = launch(run_without, facility, start_method="fork", TORCHFIX_GRACE_SECONDS="0.1")
-    job.wait_for("busy", 4)
-    os.kill(job.pid, signal.SIGKILL)
-    job.finish([-signal.SIGKILL], limit=PROMPT)

@@ -20,9 +20,13 @@ from support import (
     gated,
     indices,
     job,
+    linux,
     once_released,
     persistent,
+    posix,
     said,
+    signal_job,
+    signal_main,
     take,
     until,
     when,
@@ -78,6 +82,7 @@ def sleep_in_step(how):
     sys.exit(1)
 
 
+@posix("a SIGINT for one process")
 @pytest.mark.parametrize(
     "how", [pytest.param("uncaught", marks=fix("1")), pytest.param("caught", marks=fix("shutdown"))]
 )
@@ -93,6 +98,7 @@ def test_ctrl_c_in_the_training_step_skips_the_grace(launch, how):
     assert len(job.said("cleaned")) == 2
 
 
+@linux("/proc")
 @fix("shutdown")
 @job(**LONG_GRACE)
 def test_the_grace_is_skipped_although_the_workers_report_the_ctrl_c_late():
@@ -118,7 +124,7 @@ def sampler_that_blocks():
 @job(**LONG_GRACE)
 def test_ctrl_c_in_a_blocked_sampler_is_raised_and_the_iterator_says_so():
     batches = iter(loader(Samples(), batch_sampler=sampler_that_blocks()))
-    when(lambda: said("ready"), os.killpg, 0, signal.SIGINT)
+    when(lambda: said("ready"), signal_job, signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         list(batches)
     with pytest.raises(RuntimeError, match="cannot go on"):  # and does not end the epoch early
@@ -129,7 +135,7 @@ def test_ctrl_c_in_a_blocked_sampler_is_raised_and_the_iterator_says_so():
 def sampler_that_interrupts():
     for index in range(12):
         if index == 7:
-            os.killpg(0, signal.SIGINT)
+            signal_job(signal.SIGINT)
         yield [index]
 
 
@@ -162,7 +168,7 @@ def test_a_kept_traceback_keeps_no_worker(kind):
     gc.disable()
     work = fails if kind == "dataset" else parts.blocked
     if kind == "interrupt":
-        when(lambda: said("busy") == 2, os.kill, os.getpid(), signal.SIGINT)
+        when(lambda: said("busy") == 2, signal_main, signal.SIGINT)
     with pytest.raises((KeyboardInterrupt, RuntimeError, ValueError)) as kept:
         for _ in loader(Samples(work=work), timeout=0.2 * (kind == "timeout")):
             pass
@@ -198,6 +204,7 @@ def test_a_persistent_loader_outlives_ctrl_c_and_release():
     assert said("worker") == 4
 
 
+@posix("SIGALRM")
 @persistent
 @fix("worker")
 @job
@@ -206,7 +213,7 @@ def test_ctrl_c_inside_a_persistent_reset_leaves_no_stale_acknowledgement(then):
     batches = loader(Samples(10, gated()), persistent_workers=True)
     held = iter(batches)
     until(lambda: said("busy") == 2)
-    signal.signal(signal.SIGALRM, lambda *_: os.killpg(0, signal.SIGINT))
+    signal.signal(signal.SIGALRM, lambda *_: signal_job(signal.SIGINT))
     signal.setitimer(signal.ITIMER_REAL, 0.1)
     with pytest.raises(KeyboardInterrupt):
         iter(batches)
@@ -243,6 +250,7 @@ def test_a_loader_that_runs_inside_the_except_block_has_its_grace(begun):
     assert said("loaded") == 2
 
 
+@posix("faulthandler.register")
 @job
 def test_the_programs_signal_set_up_is_untouched():
     with open("dump", "w") as dump:

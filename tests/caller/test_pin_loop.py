@@ -1,12 +1,12 @@
 """Promise 7. Without a GPU, stand-ins replace the device calls, and the real thread runs."""
 
 import os
-import signal
 import threading
 
 import pytest
 import torch
 from support import (
+    KILLED,
     PROMPT,
     RELEASE,
     all_gone,
@@ -24,6 +24,7 @@ from support import (
 )
 
 from torchfix._doctor import parts
+from torchfix._doctor.harness import KILL
 from torchfix._doctor.parts import Samples, loader, say
 
 KEPT = []
@@ -61,7 +62,7 @@ def test_the_pin_thread_stops_before_the_workers_do():
     (thread,) = [value for value in vars(batches).values() if isinstance(value, threading.Thread)]
     workers = workers_of(batches)
     until(lambda: said("busy") == 2)
-    when(lambda: not thread.is_alive(), lambda: [os.kill(w.pid, signal.SIGKILL) for w in workers])
+    when(lambda: not thread.is_alive(), lambda: [os.kill(w.pid, KILL) for w in workers])
     del batches
 
 
@@ -75,8 +76,8 @@ class Bulky(Samples):
 def test_a_worker_killed_halfway_through_a_message_is_one_error():
     batches = iter(pinned(Bulky()))
     next(batches)
-    with pytest.raises(RuntimeError, match="killed by signal: Killed.*exited unexpectedly"):
-        os.kill(workers_of(batches)[0].pid, signal.SIGKILL)
+    with pytest.raises(RuntimeError, match=f"{KILLED}.*exited unexpectedly"):
+        os.kill(workers_of(batches)[0].pid, KILL)
         for _ in batches:
             pass
     all_gone(PROMPT)

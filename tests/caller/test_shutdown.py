@@ -29,16 +29,20 @@ from support import (
     indices,
     iterable,
     job,
+    linux,
     once_released,
     persistent,
+    posix,
     said,
     share_by_file,
+    signal_main,
     take,
     until,
     when,
     workers_of,
 )
 
+from torchfix._base import system
 from torchfix._doctor import experiments, parts
 from torchfix._doctor.parts import Samples, loader, say
 from torchfix._supervisor import escalation
@@ -123,6 +127,7 @@ def runs_decoder(index):
     parts.blocked_in_native_code(index)
 
 
+@linux("/proc")
 @fix("shutdown")
 @job(TORCHFIX_GRACE_SECONDS="0.2", says=CUT_SHORT)
 def test_a_stuck_worker_is_killed_with_its_children():
@@ -137,12 +142,12 @@ def test_a_stuck_worker_is_killed_with_its_children():
 @pytest.mark.parametrize("how", ["del", "method"])
 @pytest.mark.parametrize("error", ["KeyboardInterrupt", "SystemExit"])
 def test_a_handlers_exception_ends_the_grace_and_is_raised_at_once(how, error):
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    signal.signal(system.TERM, lambda *_: sys.exit())
     batches = iter(loader(Samples(work=blocked_with_cleanup)))
     workers = workers_of(batches)
     until(lambda: said("busy") == 2)
-    signum = signal.SIGINT if error == "KeyboardInterrupt" else signal.SIGTERM
-    once_released(batches, os.kill, os.getpid(), signum)
+    signum = signal.SIGINT if error == "KeyboardInterrupt" else system.TERM
+    once_released(batches, signal_main, signum)
     with pytest.raises(getattr(builtins, error)) as caught:
         if how == "method":
             batches._shutdown_workers()
@@ -161,8 +166,8 @@ def test_a_second_ctrl_c_ends_the_workers_clean_up():
     escalation.TO_CLEAN_UP = 600
     batches = iter(loader(Samples(), worker_init_fn=endless_exit_hook))
     workers, lifecycle = workers_of(batches), batches._torchfix.group.lifecycle
-    when(lambda: said("busy") == 2, os.kill, os.getpid(), signal.SIGINT)
-    when(lambda: lifecycle.is_hurried, os.kill, os.getpid(), signal.SIGINT)
+    when(lambda: said("busy") == 2, signal_main, signal.SIGINT)
+    when(lambda: lifecycle.is_hurried, signal_main, signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         del batches
         time.sleep(PROMPT)
@@ -285,6 +290,7 @@ def usage():
     return sorted(os.listdir("/proc/self/fd")), sorted(os.listdir("."))
 
 
+@linux("/proc")
 @fix("shutdown")
 @job(says=CUT_SHORT)
 @pytest.mark.parametrize("kind", ["plain", "long_tasks", pytest.param("pinned", marks=persistent)])
@@ -309,6 +315,7 @@ def test_mxnet_13537_in_torch_many_loaders_leak_nothing(kind):
     assert usage() == before
 
 
+@linux("/dev/shm")
 @fix("shutdown")
 def test_break_leaves_no_file_in_shared_memory(launch, can_share_by_file):
     if not can_share_by_file:
@@ -344,6 +351,7 @@ def test_an_iterator_that_a_worker_inherits_is_inert():
     assert indices(loader(Samples(2, collects_garbage))) == [0, 1]
 
 
+@posix("fork")
 @job
 def test_an_iterator_that_a_plain_fork_inherits_is_inert():
     parts.warnings.simplefilter("ignore", DeprecationWarning)

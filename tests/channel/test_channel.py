@@ -23,6 +23,8 @@ from support import (
     indices,
     job,
     limit_files,
+    linux,
+    posix,
     queue_of,
     results,
     said,
@@ -32,7 +34,6 @@ from support import (
 )
 
 from torchfix._base import processes
-from torchfix._channel import framing
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader, say
 
@@ -64,6 +65,7 @@ def numbers(batches):
     return [{int(tensor[0]) for tensor in batch} for batch in batches]
 
 
+@linux("/proc")
 @fix("1")
 @job
 def test_a_batch_that_has_come_needs_nothing_more_from_its_worker():
@@ -82,6 +84,7 @@ def holds_the_gil_at_once(index):
     return index
 
 
+@linux("a write that never waits")
 @fix("1")
 @job
 def test_a_small_batch_is_sent_before_the_next_sample_can_take_the_gil():
@@ -174,6 +177,7 @@ def test_a_worker_that_holds_the_gil_for_good_still_trips_the_timeout():
     os.kill(workers_of(batches)[0].pid, signal.SIGKILL)
 
 
+@linux("/proc")
 @fix("1")
 @job
 @pytest.mark.parametrize("kind", LONG)
@@ -192,6 +196,7 @@ def test_a_worker_that_is_killed_in_a_message_is_one_error_and_leaks_nothing(kin
     assert descriptors() == before
 
 
+@linux("/proc")
 @job(TORCHFIX_DISABLE="dead_worker", start_method="fork")
 def test_half_a_message_does_not_block_or_corrupt_another_workers():
     batches = of(big, 4, num_workers=2)
@@ -204,6 +209,7 @@ def test_half_a_message_does_not_block_or_corrupt_another_workers():
     batches._torchfix.group.request_stop()
 
 
+@linux("/proc")
 @fix("1")
 @job
 @pytest.mark.parametrize("kind", LONG)
@@ -221,6 +227,7 @@ def test_ctrl_c_in_the_middle_of_a_message_loses_nothing(kind):
     assert [int(batch[-1] if kind == "bytes" else batch[-1][0]) for batch in batches] == [0, 1, 2]
 
 
+@linux("/proc")
 @job
 def test_a_loader_of_8_workers_holds_at_most_40_descriptors():
     list(loader(Samples(1)))
@@ -234,6 +241,7 @@ def views(index):
     return list(torch.full((300, 2), float(index)))
 
 
+@posix("resource limits")
 @job
 @pytest.mark.parametrize("storages", [300, 1])
 def test_receiving_takes_one_descriptor_for_each_storage_and_two_more(storages):
@@ -244,6 +252,7 @@ def test_receiving_takes_one_descriptor_for_each_storage_and_two_more(storages):
     assert numbers([next(batches)]) == [{0}]
 
 
+@linux("/proc")
 @job
 def test_leaving_a_loop_leaks_no_descriptor_of_its_tasks():
     sampler = torch.utils.data.SubsetRandomSampler(torch.arange(400))
@@ -274,6 +283,7 @@ def put_in_flight(most):
     return ends, count
 
 
+@linux("/proc")
 @job(start_method="fork")
 def test_an_ordinary_users_loaders_leave_room_for_other_programs_descriptors():
     drop_privileges()
@@ -316,16 +326,3 @@ def test_a_spawned_worker_that_is_sending_at_a_break_exits_cleanly():
     next(batches)
     del batches
     assert [worker.exitcode for worker in workers] == [0]
-
-
-@pytest.mark.once
-@job(start_method="fork")
-def test_the_channel_without_the_socket_calls_that_windows_lacks():
-    from torchfix._channel import receiver, writing
-
-    framing.HAS_DESCRIPTORS = writing._IS_LINUX = False
-    framing.DO_NOT_WAIT = receiver._FLAGS = writing._FLAGS = 0
-    socket.socket.sendmsg = socket.socket.recvmsg = None
-    torch.multiprocessing.set_sharing_strategy("file_system")
-    assert [batch[0] for batch in of(big, 4, num_workers=2)] == [0, 1, 2, 3]
-    assert numbers(of(Tensors(3), 40, num_workers=2)) == [{index} for index in range(40)]

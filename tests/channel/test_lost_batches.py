@@ -2,16 +2,31 @@
 
 import gc
 import os
-import resource
 import sys
 import threading
 from functools import partial
 
 import pytest
 import torch
-from support import Calls, allow, first, fix, gone, job, persistent, queue_of, until, workers_of
+from support import (
+    KILLED,
+    Calls,
+    allow,
+    first,
+    fix,
+    gone,
+    job,
+    linux,
+    persistent,
+    posix,
+    queue_of,
+    resource,
+    until,
+    workers_of,
+)
 
 from torchfix._doctor import parts
+from torchfix._doctor.harness import KILL
 from torchfix._doctor.parts import Samples, loader
 
 
@@ -132,6 +147,7 @@ def tensors(index):
     return [torch.zeros(1) for _ in range(100 if index == 0 else 1)]
 
 
+@linux("/proc")
 @fix("1")
 @job
 def test_no_room_for_a_batchs_descriptors_is_named_and_costs_only_that_batch():
@@ -169,15 +185,16 @@ class Fatal:
 
 
 def kill_self():
-    os.kill(os.getpid(), 9)
+    os.kill(os.getpid(), KILL)
 
 
+SPAWNING = ["spawn", pytest.param("forkserver", marks=posix("a fork server"))]
 NAMES = [f"clip-{number}.wav" for number in range(50000)]  # more than a pipe holds
 
 
 @fix("1")
 @job
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", SPAWNING)
 @pytest.mark.parametrize("how", ["exit", "kill"])
 def test_a_worker_that_dies_reading_a_large_dataset_is_an_error(method, how):
     os.environ["TORCHFIX_START_METHOD"] = method
@@ -186,7 +203,7 @@ def test_a_worker_that_dies_reading_a_large_dataset_is_an_error(method, how):
         list(loader([fatal, *NAMES]))
     assert "__main__" not in str(caught.value) or (method, sys.version_info[1]) == ("forkserver", 6)
     if (method, sys.version_info[1]) != ("forkserver", 6):  # that server cannot tell how
-        assert ("exit code 3" if how == "exit" else "signal: Killed") in str(caught.value)
+        assert ("exit code 3" if how == "exit" else KILLED) in str(caught.value)
     assert list(loader([7], collate_fn=first, num_workers=1)) == [7]
 
 
@@ -200,7 +217,7 @@ list(DataLoader([str(number) for number in range({})], num_workers=1))
 @pytest.mark.once
 @fix("1")
 @pytest.mark.parametrize("size", [5, 50000])
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", SPAWNING)
 def test_a_script_with_no_main_guard_is_told_so(execute, tmp_path, method, size):
     script = tmp_path / "train.py"
     script.write_text(UNGUARDED.format(size))

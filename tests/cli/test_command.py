@@ -2,12 +2,12 @@
 
 import json
 import os
-import pty
 import shutil
 import signal
 import site
 import subprocess
 import sys
+from os.path import normcase
 from pathlib import Path
 
 import pytest
@@ -37,7 +37,7 @@ STORED = {
 }
 
 
-def run(*command, status=0, cwd="/", **env):
+def run(*command, status=0, cwd=ROOT.anchor, **env):
     clean = {k: v for k, v in os.environ.items() if not k.startswith(_DROPPED)}
     done = subprocess.run(
         [str(word) for word in command],
@@ -54,8 +54,8 @@ def run(*command, status=0, cwd="/", **env):
 class Scratch:
     def __init__(self, folder):
         run(sys.executable, "-m", "venv", "--without-pip", folder)
-        self.python = folder / "bin" / "python"
-        (self.site,) = folder.glob("lib/python*/site-packages")
+        self.python = folder / ("bin/python" if os.name == "posix" else "Scripts/python.exe")
+        (self.site,) = folder.glob("[Ll]ib/**/site-packages")
 
     def command(self, *args, **options):
         return run(self.python, "-m", "_torchfix_entry", *args, **options)
@@ -82,11 +82,11 @@ def test_enable_and_disable_are_idempotent(env, name, flags):
     before, hook = sorted(env.site.glob("*.p*")), env.site / name
     assert env.start() == "False\n"
     for _ in range(2):
-        assert str(hook) in env.command("enable", *flags)
+        assert normcase(hook) in normcase(env.command("enable", *flags))
         assert hook.read_text().lstrip() == STORED[name]
     assert env.start() == "True\n"
-    assert json.loads(env.command("status", "--json"))["hooks"] == [str(hook)]
-    assert str(hook) in env.command("disable")
+    assert [*map(Path, json.loads(env.command("status", "--json"))["hooks"])] == [hook]
+    assert normcase(hook) in normcase(env.command("disable"))
     assert "Already" in env.command("disable")
     assert env.start() == "False\n" and sorted(env.site.glob("*.p*")) == before
 
@@ -95,7 +95,7 @@ def test_enable_and_disable_are_idempotent(env, name, flags):
 def test_a_stored_hook_runs_is_recognised_and_outlives_an_uninstall(env, name):
     (env.site / name).write_text(STORED[name])
     assert env.start() == "True\n"
-    assert str(env.site / name) in env.command("status")
+    assert normcase(env.site / name) in normcase(env.command("status"))
     shutil.rmtree(str(env.site / "torchfix"))
     (env.site / "_torchfix_entry.py").unlink()
     assert env.start() == "False\n"
@@ -118,6 +118,7 @@ def test_a_sitecustomize_outside_the_environment_is_left_alone(env, tmp_path):
     assert run(env.python, "-c", IS_ON, PYTHONPATH=str(tmp_path)) == "system\nTrue\n"
 
 
+@pytest.mark.posix("file modes")
 def test_a_folder_that_cannot_be_written(env):
     command = [env.python, "-m", "_torchfix_entry", "enable"]
     if os.geteuid() == 0:  # root ignores permissions, until it gives that power up
@@ -161,6 +162,7 @@ def script(path, text, mode=0o755):
     return path
 
 
+@pytest.mark.posix("a shell")
 def test_run_takes_any_executable_by_path(env, tmp_path):
     body = f'yes | head -1\nPYTHONPATH=/src:$PYTHONPATH "$1" -c "{IS_ON}"\nexit 3\n'
     script(tmp_path / "launch.sh", f"#!/bin/sh\n{body}")
@@ -175,6 +177,7 @@ def test_run_gives_a_python_script_to_its_own_python(env, tmp_path, name, first_
     assert env.command("run", path) == f"{env.python}\n"
 
 
+@pytest.mark.posix("a first line that names an interpreter")
 def test_run_serves_another_environment_and_its_commands(env, tmp_path):
     other = Scratch(tmp_path / "other")
     (env.site / "wrapt.py").touch()
@@ -183,6 +186,7 @@ def test_run_serves_another_environment_and_its_commands(env, tmp_path):
     assert env.command("run", command) == f"True\n{other.python}\n"
 
 
+@pytest.mark.posix("a shell")
 @pytest.mark.parametrize("text, mode", [("#!/bin/sh\n", 0o644), ("true\n", 0o755)])
 def test_run_says_why_it_cannot_start_a_script(env, tmp_path, text, mode):
     path = script(tmp_path / "launch.sh", text, mode)
@@ -190,11 +194,46 @@ def test_run_says_why_it_cannot_start_a_script(env, tmp_path, text, mode):
     assert line.startswith(f"torchfix-dataloader: cannot run {path}: ")
 
 
+@pytest.mark.skipif(os.name != "nt", reason="needs Windows")
+def test_run_takes_a_batch_file_and_passes_a_crashs_status(env, tmp_path):
+    script(tmp_path / "launch.bat", f'@%1 -c "{IS_ON}"\n@exit /b 3\n')
+    assert env.command("run", tmp_path / "launch.bat", env.python, status=3) == "True\n"
+    crash = "import ctypes; ctypes.windll.kernel32.ExitProcess(0xC0000005)"
+    assert env.command("run", "-c", crash, status=0xC0000005) == ""
+
+
+def test_run_passes_ctrl_c_and_leaves_no_orphan(execute):
+    program = (
+        "import os, time\n"
+        "try: print('worker', os.getpid(), flush=True); time.sleep(600)\n"
+        "except KeyboardInterrupt: print('caught', flush=True); time.sleep(600)"
+    )
+    job = execute(*COMMAND, "run", "-c", program)
+    job.wait_for("worker")
+    job.signal_group(signal.SIGINT)
+    job.wait_for("caught")
+    assert job.status is None and not job.stderr
+    os.kill(job.pid, signal.SIGTERM)
+    job.workers_gone()
+
+
+def test_a_path_that_the_outputs_encoding_cannot_spell(env):
+    variables = {"PYTHONIOENCODING": "ascii", "TORCHFIX_LOG_FILE": "\u65e5\u5fd7"}
+    assert "TORCHFIX_LOG_FILE" in env.command("status", **variables)
+
+
+@pytest.mark.skipif(sys.platform == "linux", reason="needs a system without /proc")
+def test_inspect_says_that_it_is_not_available(env):
+    (line,) = env.command("inspect", os.getpid(), status=1).splitlines()
+    assert "inspect is not available" in line
+
+
 def test_version(env):
     assert env.command("--version") == f"torchfix-dataloader {torchfix.__version__}\n"
     assert json.loads(env.command("status", "--json"))["version"] == torchfix.__version__
 
 
+@pytest.mark.posix("SIGTERM")
 def test_run_passes_signals(execute):
     job = execute(*COMMAND, "run", "-c", "import time; print('ready', flush=True); time.sleep(600)")
     job.wait_for("ready")
@@ -207,10 +246,11 @@ def test_every_command_has_help(env):
         assert f"usage: torchfix-dataloader {name}" in env.command(name, "--help")
 
 
+@pytest.mark.posix("a pseudo-terminal")
 @pytest.mark.parametrize("no_color", ["", "1"])
 def test_colour_follows_the_terminal_and_no_color(env, no_color):
     assert "\x1b[" not in env.command("status")
-    screen, terminal = pty.openpty()
+    screen, terminal = os.openpty()
     variables = {**os.environ, "NO_COLOR": no_color, "TERM": "xterm"}
     subprocess.call([str(env.python), *COMMAND[1:], "status"], stdout=terminal, env=variables)
     assert (b"\x1b[" in os.read(screen, 1 << 16)) == (not no_color)
@@ -222,9 +262,10 @@ def test_doctor_fails_if_a_patched_experiment_does(execute):
     job = execute(*COMMAND, "doctor", "--json", TORCHFIX_DISABLE="shutdown")
     job.until(lambda: job.status is not None, "exit", 300)
     failed = [e["name"] for e in json.loads(job.stdout)["experiments"] if not e["patched"]["ok"]]
-    assert job.status == 1 and "break" in failed and "sigterm" not in failed
+    assert job.status == 1 and "break" in failed and "resume" not in failed
 
 
+@pytest.mark.posix("a shell")
 def test_the_sdist_installs_outside_the_checkout_and_runs_doctor(tmp_path):
     source, scratch = tmp_path / "source", Scratch(tmp_path / "env")
     shutil.copytree(str(ROOT), str(source), ignore=NOT_SOURCE)

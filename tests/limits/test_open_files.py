@@ -1,17 +1,29 @@
 """Promise 14: batches do not use up the limits on open files and on memory maps."""
 
 import os
-import resource
 import sys
 from contextlib import suppress
 
 import pytest
 import torch
-from support import Calls, descriptors, first, fix, indices, job, limit_files, results
+from support import (
+    Calls,
+    descriptors,
+    first,
+    fix,
+    indices,
+    job,
+    limit_files,
+    linux,
+    resource,
+    results,
+)
 
 from torchfix._channel import room
 from torchfix._doctor import experiments, parts
 from torchfix._doctor.parts import Samples, loader
+
+pytestmark = linux("the fix shared_memory")
 
 LIMIT = 256
 

@@ -11,11 +11,13 @@ import sys
 import numpy
 import pytest
 import torch
-from support import RELEASE, Calls, first, fix, job, results, small_shm
+from support import RELEASE, Calls, first, fix, job, linux, results, small_shm
 
 import torchfix
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader
+
+pytestmark = linux("the fix shared_memory")
 
 pytestmark = pytest.mark.usefixtures("can_mount")
 MB = 1 << 18  # floats

@@ -9,7 +9,6 @@ import multiprocessing.queues
 import os
 import pickle
 import random
-import resource
 import shutil
 import signal
 import socket
@@ -22,6 +21,7 @@ import numpy
 import pytest
 import torch
 from support import (
+    DEFAULT_CONTEXT,
     OPTIONS,
     RELEASE,
     Calls,
@@ -29,7 +29,9 @@ from support import (
     first,
     indices,
     parity,
+    posix,
     queue_of,
+    resource,
     results,
     said,
     share_by_file,
@@ -113,6 +115,7 @@ class Random(Samples):
         return nested(random.Random(self.case * 100 + index))
 
 
+@posix("resource limits")
 @parity(120)
 @pytest.mark.parametrize("seed", range(2))
 def test_random_batches(seed, can_share_by_file):
@@ -216,7 +219,7 @@ class OwnQueue(multiprocessing.queues.Queue):
         super().put(pickle.loads(Called.dumps(message)), *args, **kwargs)
 
 
-class OwnContext(multiprocessing.context.ForkContext):
+class OwnContext(DEFAULT_CONTEXT):
     def Queue(self):
         return OwnQueue(ctx=self)
 
@@ -237,6 +240,7 @@ def bytes_of_1_mb(index):
     return bytes(1 << 20)
 
 
+@posix("SIGPIPE")
 @parity
 def test_settings_for_the_programs_own_sockets():
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
@@ -257,6 +261,7 @@ def forks_and_exits(index):
     return bytes(1 << 20)
 
 
+@posix("fork")
 @parity
 def test_a_datasets_child_that_exits_through_the_workers_loop():
     batches = iter(loader(Calls(3, forks_and_exits), collate_fn=first, num_workers=1))

@@ -1,6 +1,5 @@
 """What a program finds on the line after a loop, on stock torch and with torchfix."""
 
-import fcntl
 import functools
 import multiprocessing
 import os
@@ -14,10 +13,13 @@ from support import (
     MODULE,
     RELEASE,
     all_gone,
+    fcntl,
     indices,
     parity,
     persistent,
+    posix,
     said,
+    signal_job,
     take,
     until,
 )
@@ -36,6 +38,7 @@ def holds_lock(index):
     time.sleep(0.01)
 
 
+@posix("fcntl")
 @parity
 @pytest.mark.parametrize("how", ["end", "break", "exception", "method"])
 def test_the_datasets_file_can_be_locked_on_the_next_line(how):
@@ -75,7 +78,7 @@ def test_exit_hooks_finish(how):
             if how == "ctrl_c":
                 until(lambda: said("worker") == 2)
                 time.sleep(0.2)  # stock's workers must be waiting, and not sending
-                os.killpg(0, signal.SIGINT)
+                signal_job(signal.SIGINT)
                 time.sleep(600)
             if how == "break":
                 break
@@ -128,7 +131,7 @@ def test_a_spawned_workers_files_are_flushed_after_ctrl_c():
     batches = iter(loader(Samples(work=writes_unflushed), num_workers=1))
     until(lambda: said("busy"))
     try:
-        os.killpg(0, signal.SIGINT)
+        signal_job(signal.SIGINT)
         time.sleep(600)
     except KeyboardInterrupt:
         del batches

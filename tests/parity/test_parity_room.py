@@ -6,10 +6,12 @@ from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
-from support import Calls, allow, first, limit_files, parity, results, small_shm
+from support import Calls, allow, first, limit_files, linux, parity, results, small_shm
 
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader, say
+
+pytestmark = linux("/dev/shm")
 
 
 def shared_files():

@@ -17,13 +17,16 @@ from contextlib import suppress
 import compare
 import pytest
 from support import (
+    GROUP,
     LONG_GRACE,
     allow,
     gated,
     indices,
     job,
+    linux,
     once_released,
     parity,
+    posix,
     results,
     said,
     take,
@@ -34,7 +37,6 @@ from support import (
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader, say
 
-GROUP = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 WATCHDOGS = {
     "interrupt_main": lambda: _thread.interrupt_main(),
     "imported by name": lambda: interrupt_main(),
@@ -55,7 +57,9 @@ def under_watchdog(name, index):
 
 
 @parity
-@pytest.mark.parametrize("name", WATCHDOGS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[posix("kill")] * n.endswith("kill")) for n in WATCHDOGS]
+)
 def test_a_datasets_watchdog(name):
     say(results(functools.partial(under_watchdog, name), 2))
 
@@ -65,6 +69,7 @@ def watchdog_then_gate(index):
     gated()(index)
 
 
+@posix("signals for one thread")
 @job(**LONG_GRACE)
 def test_a_watchdog_is_no_ctrl_c_and_costs_no_grace():
     batches = iter(loader(Samples(work=watchdog_then_gate)))
@@ -108,6 +113,7 @@ class Reloading(Samples):
         say("reloaded")
 
 
+@posix("SIGUSR1")
 @parity(90)
 @pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.once)])
 def test_a_datasets_own_handler_runs_in_its_worker(method):
@@ -171,6 +177,7 @@ def sampler_with_watchdog():
         yield [index]
 
 
+@posix("SIGALRM")
 @parity
 @pytest.mark.parametrize("sampler", ["sampler_with_alarm", "sampler_with_watchdog"])
 def test_an_exception_that_the_sampler_catches(sampler):
@@ -183,6 +190,7 @@ def slow_at_6(index):
     return [index]
 
 
+@posix("SIGALRM")
 @parity
 def test_an_alarm_that_the_loop_catches_leaves_an_iterator_that_goes_on():
     signal.signal(signal.SIGALRM, too_slow)
@@ -227,6 +235,7 @@ def children_at_exit(worker_id):
     multiprocessing.util.Finalize(None, lambda: say(children()), exitpriority=0)
 
 
+@linux("/proc")
 @parity(start_method="fork", PYTHONWARNINGS="ignore")
 @pytest.mark.parametrize("program", ["default", "handles", "ignores", "blocks"])
 def test_signals_in_a_datasets_children(program):
@@ -277,6 +286,7 @@ else:
 """
 
 
+@linux("/proc")
 @pytest.mark.once
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_signals_in_the_children_of_a_worker_that_is_still_starting(execute, tmp_path, method):

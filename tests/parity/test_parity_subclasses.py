@@ -2,7 +2,6 @@
 
 import gc
 import inspect
-import os
 import signal
 import textwrap
 import types
@@ -24,6 +23,7 @@ from support import (
     queue_of,
     results,
     said,
+    signal_main,
     take,
     until,
     workers_of,
@@ -87,7 +87,7 @@ def test_a_monkey_patch_of_the_class_runs(name, moment):
 def test_a_ctrl_c_in_a_subclasss_finalizer_is_not_swallowed():
     batches = Merging(loader(Samples(work=parts.blocked)))
     until(lambda: said("busy") == 2)
-    once_released(batches, os.kill, os.getpid(), signal.SIGINT)
+    once_released(batches, signal_main, signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         del batches
         say("went on")

@@ -5,7 +5,6 @@ import faulthandler
 import gc
 import multiprocessing
 import os
-import resource
 import shutil
 import signal
 import socket
@@ -23,7 +22,10 @@ from support import (
     RELEASE,
     descriptors,
     indices,
+    linux,
     parity,
+    posix,
+    resource,
     results,
     said,
     take,
@@ -49,6 +51,7 @@ def test_a_closed_standard_descriptor(closed):
     say(indices(loader(Samples(8, warns_natively), timeout=10)))
 
 
+@posix("SIGCHLD")
 @parity
 def test_an_ignored_sigchld():
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -57,6 +60,7 @@ def test_an_ignored_sigchld():
     say(subprocess.call(["false"]), len(multiprocessing.active_children()))
 
 
+@posix("SIGCHLD")
 @parity
 def test_a_handler_for_sigchld():
     heard = []
@@ -75,6 +79,7 @@ def test_sigwait():
     say(signal.sigwait([signal.SIGTERM]), seen + indices(batches))
 
 
+@posix("signals for one thread")
 @pytest.mark.job
 def test_our_thread_takes_no_signal_that_the_program_blocks_later():
     batches = iter(loader(Samples(12)))
@@ -170,6 +175,7 @@ def test_tmpdir_is_swept_between_epochs_and_before_the_first_batch():
         os.remove("go")
 
 
+@linux("/proc")
 @parity(start_method="fork")
 def test_no_temporary_folder_is_usable():
     tempfile.tempdir = "/proc/nonexistent"  # as a full or a read-only one fails
@@ -197,6 +203,7 @@ def test_the_program_sets_tmpdir_after_its_first_loader():
     say(os.path.basename(tempfile.gettempdir()) == "later")
 
 
+@linux("/proc")
 @pytest.mark.job
 @pytest.mark.parametrize("count", [1, 9])
 def test_no_descriptor_is_left_for_the_next_start_to_close(count):  # stock's joins see to that
@@ -207,6 +214,7 @@ def test_no_descriptor_is_left_for_the_next_start_to_close(count):  # stock's jo
     assert descriptors() == before
 
 
+@linux("/proc")
 @parity
 def test_the_process_is_as_before_after_a_loop():
     def state():

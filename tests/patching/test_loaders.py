@@ -8,6 +8,7 @@ from types import ModuleType
 
 import pytest
 from support import (
+    DEFAULT_CONTEXT,
     LOGGED,
     OPTIONS,
     Calls,
@@ -52,7 +53,7 @@ def test_status_lists_each_live_iterator_with_workers():
     del plain
 
 
-class Foreign(multiprocessing.context.ForkContext):
+class Foreign(DEFAULT_CONTEXT):
     def get_start_method(self, allow_none=False):
         return "loky"
 
@@ -71,7 +72,7 @@ def test_a_third_partys_context_is_listed_and_logged_once():
     assert event["event"] == "stock" and entry["reason"] in event["message"]
 
 
-class Threads(multiprocessing.context.ForkContext):
+class Threads(DEFAULT_CONTEXT):
     Process = multiprocessing.dummy.Process
 
 

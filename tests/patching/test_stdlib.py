@@ -1,6 +1,7 @@
 """Promise 12 on a Python that lacks a private name of multiprocessing."""
 
 import multiprocessing
+import os
 import re
 import shutil
 import sys
@@ -43,7 +44,7 @@ def library_without(name, folder):
     for path in folder.rglob("*.py"):
         text = re.sub(pattern, f"{name}2", path.read_text(encoding="utf-8"))
         path.write_text(text, encoding="utf-8")
-    return f"{folder}:{Path(torchfix.__file__).parents[1]}"
+    return f"{folder}{os.pathsep}{Path(torchfix.__file__).parents[1]}"
 
 
 def test_this_python_has_them_all():

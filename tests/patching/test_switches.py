@@ -13,7 +13,19 @@ import traceback
 
 import pytest
 import torch
-from support import all_gone, allow, gated, indices, job, results, said, take, until, workers_of
+from support import (
+    all_gone,
+    allow,
+    gated,
+    indices,
+    job,
+    posix,
+    results,
+    said,
+    take,
+    until,
+    workers_of,
+)
 
 import torchfix
 from torchfix._base.settings import FIXES
@@ -161,6 +173,7 @@ def idle_without_the_worker_fix():
     parts.blocked(0)
 
 
+@posix("SIGUSR1")
 @pytest.mark.once
 def test_without_the_worker_fix_a_spawned_worker_still_notices_its_parents_death(launch):
     job = launch(idle_without_the_worker_fix, start_method="spawn", TORCHFIX_DISABLE="worker")

@@ -17,6 +17,7 @@ from support import (
     indices,
     job,
     parity,
+    posix,
     said,
     start_many_threads,
     until,
@@ -49,6 +50,7 @@ def long_wait(job):
     job.until(lambda: job.stderr.count("The run goes on") >= 2, "second stall report")
 
 
+@posix("a SIGTERM that can be handled")
 @fix("stall_report")
 def test_after_five_seconds_with_no_setting_and_not_before(launch):
     late, early = launch(hang, **LOGGED), launch(hang)
@@ -87,6 +89,7 @@ def test_the_report_comes_first_and_then_the_signals_own_effect(launch, action, 
     assert ("most recent call first" in job.stdout) == (action == "native")
 
 
+@posix("a SIGTERM that can be handled")
 def test_sigterm_to_one_worker_still_ends_it(launch):
     job = launch(hang, **SOON)
     long_wait(job)
@@ -101,6 +104,7 @@ def hang_in_a_thread():
     threading.Event().wait()
 
 
+@posix("a SIGTERM that can be handled")
 @fix("stall_report")
 def test_a_wait_in_another_thread_is_reported_if_the_program_handles_sigterm(launch):
     job = launch(hang_in_a_thread, **SOON)
@@ -149,6 +153,7 @@ def fork_in_a_long_wait():
     hang()
 
 
+@posix("fork")
 @pytest.mark.skipif(not hasattr(os, "register_at_fork"), reason="needs Python 3.7")
 def test_a_child_that_another_thread_forks_meanwhile_has_the_default_action(launch):
     assert launch(fork_in_a_long_wait, **SOON).wait_for("child") == "True"

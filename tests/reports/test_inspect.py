@@ -12,15 +12,29 @@ import threading
 from pathlib import Path
 
 import pytest
-from support import PROMPT, Calls, first, fix, indices, job, parity, said, start_many_threads, until
+from support import (
+    PROMPT,
+    Calls,
+    first,
+    fix,
+    indices,
+    job,
+    linux,
+    parity,
+    said,
+    start_many_threads,
+    until,
+)
 
 import torchfix
-from torchfix._base import processes, signals
+from torchfix._base import processes, signals, system
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader, say
 
+pytestmark = linux("/proc")
+
 ROOT = str(Path(__file__).resolve().parents[2])
-SLEEP_WITH_GIL = ctypes.PyDLL(None).sleep
+SLEEP_WITH_GIL = ctypes.PyDLL(None).sleep if os.name == "posix" else None
 
 
 def inspect(pid, *flags, prefix=()):
@@ -173,7 +187,7 @@ def test_the_wait_is_known_while_the_gil_is_held_and_while_the_job_is_stopped(la
 def rank(number):
     os.setsid()  # as under torchrun
     os.environ["RANK"] = str(number)
-    processes.kill_on_hangup(PARENT[0], os.getpid())
+    system.kill_with_parent(os.getpid(), PARENT[0])
     os.close(PARENT[1])
     hang("blocked")
 
@@ -292,7 +306,7 @@ def as_nobody():
     waits_for_a_lock(0)
 
 
-@pytest.mark.skipif(os.geteuid() or not shutil.which("setpriv"), reason="needs root and setpriv")
+@pytest.mark.skipif(not shutil.which("setpriv") or os.geteuid(), reason="needs root and setpriv")
 def test_another_user_gets_no_answer(launch):
     job = launch(as_nobody)
     job.wait_for("busy")
@@ -318,7 +332,7 @@ def test_a_program_that_has_reused_our_descriptor_is_left_alone(launch):
 def test_disable_takes_back_the_descriptor_and_the_signals():
     def traces():
         links = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
-        handled = [not signals.has_default_action(s) for s in (signals.DUMP, signals.DUMP_OWN)]
+        handled = [not system.has_default_action(s) for s in (signals.DUMP, signals.DUMP_OWN)]
         return [any("torchfix" in os.path.basename(link) for link in links), *handled]
 
     assert all(traces())

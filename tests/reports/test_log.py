@@ -26,6 +26,7 @@ from support import (
     indices,
     iterable,
     job,
+    posix,
     said,
     until,
     when,
@@ -121,6 +122,7 @@ def test_a_stuck_handler_holds_up_neither_supervision_nor_the_file_nor_the_exit(
     assert "worker_death" in [event["event"] for event in events(job.folder)]
 
 
+@posix("mkfifo")
 @fix("stall_report")
 @job(TORCHFIX_LOG_FILE="fifo", **SOON)
 def test_a_stuck_file_does_not_hold_up_the_logger():
@@ -150,6 +152,7 @@ def test_a_path_that_cannot_be_written_gives_one_warning_at_once():
     assert re.fullmatch("TORCHFIX_LOG_FILE=.*no/such/folder' cannot be written: No such.*", text)
 
 
+@posix("fork")
 @job
 def test_many_ranks_share_one_file():
     text = 'é \u2028 \udc80 %s "\n{"event": "forged"}\n' * 3000

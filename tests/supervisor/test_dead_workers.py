@@ -8,12 +8,15 @@ import time
 
 import pytest
 from support import (
+    KILLED,
     PROMPT,
     all_gone,
     fix,
     indices,
     job,
+    linux,
     persistent,
+    posix,
     said,
     small_shm,
     take,
@@ -23,6 +26,7 @@ from support import (
 
 from torchfix._base import processes
 from torchfix._doctor import experiments, parts
+from torchfix._doctor.harness import KILL
 from torchfix._doctor.parts import Samples, loader, say
 
 
@@ -36,7 +40,7 @@ def segfaults(index):
 
 
 def is_killed(index):
-    os.kill(os.getpid(), signal.SIGKILL)
+    os.kill(os.getpid(), KILL)
 
 
 def exits_quietly(index):
@@ -60,8 +64,12 @@ def die_at_sample_7(work):
 @pytest.mark.parametrize(
     "work, words",
     [
-        ("segfaults", ["killed by signal: Segmentation fault", "in segfaults", "string_at(0)"]),
-        ("is_killed", ["killed by signal: Killed", "out-of-memory count"]),
+        pytest.param(
+            "segfaults",
+            ["killed by signal: Segmentation fault", "in segfaults", "string_at(0)"],
+            marks=posix("SIGSEGV"),
+        ),
+        pytest.param("is_killed", [KILLED, "out-of-memory count"], marks=posix("SIGKILL")),
         ("exits_quietly", ["exited unexpectedly with exit code 0"]),
     ],
 )
@@ -78,6 +86,7 @@ def die_of_a_full_mount():
     die_at_sample_7("fills_shared_memory")
 
 
+@linux("/dev/shm")
 @fix("stall_report")
 def test_full_shared_memory_is_named(launch, can_mount):
     message = launch(die_of_a_full_mount).wait_for("error")
@@ -91,6 +100,7 @@ def see_count_rise():
     die_at_sample_7("is_killed")
 
 
+@linux("/proc")
 def test_a_rise_of_the_out_of_memory_count_is_named(launch):
     message = launch(see_count_rise).wait_for("error")
     assert "Likely cause: out of memory" in message and "rose from 3 to 4" in message
@@ -104,6 +114,7 @@ def forks_a_lingering_child(index):
     is_killed(index)
 
 
+@posix("fork")
 @fix("dead_worker")
 @job
 @pytest.mark.parametrize("kind", ["sigchld_ignored", "lingering_child"])
@@ -123,10 +134,10 @@ def test_a_persistent_loader_starts_anew_after_a_death():
     batches = loader(Samples(10), persistent_workers=True)
     first = iter(batches)
     take(first, 2)
-    os.kill(workers_of(first)[0].pid, signal.SIGKILL)
+    os.kill(workers_of(first)[0].pid, KILL)
     all_gone(PROMPT)
     time.sleep(0.05)
-    with pytest.raises(RuntimeError, match="is killed by signal"):
+    with pytest.raises(RuntimeError, match=KILLED):
         next(first)
     assert indices(batches) == list(range(10))
     until(lambda: said("worker") == 4)

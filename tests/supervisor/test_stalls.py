@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import allow, fix, gated, indices, job, said, until
+from support import allow, fix, gated, indices, job, linux, said, until
 
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader, say
@@ -144,6 +144,7 @@ def test_only_a_wait_that_nothing_can_end_is_blamed_on_fork(launch, work, is_inh
     assert ("TORCHFIX_START_METHOD" in job.stderr) == is_inherited
 
 
+@linux("the stack of a worker that holds the GIL")
 @fix("stall_report")
 def test_a_timeout_keeps_torchs_words_and_adds_the_facts(launch):
     job = launch(wait_on, "blocked_in_native_code", 1, TORCHFIX_GRACE_SECONDS="0")
@@ -156,7 +157,8 @@ def test_a_timeout_keeps_torchs_words_and_adds_the_facts(launch):
 @fix("stall_report")
 def test_ctrl_c_after_a_long_wait_says_where_the_worker_was(launch):
     job = launch(wait_on, "reads_dead_pipe", **SOON)
-    job.until(lambda: job.stderr.count("The run goes on") == 2, "second report")
+    job.until(lambda: "in reads_dead_pipe" in job.stderr, "report")
+    job.until(lambda: job.stderr.count("The run goes on") >= 2, "second report")
     job.signal_group(signal.SIGINT)
     job.finish_interrupted()
     assert "in reads_dead_pipe" in job.stderr.partition("when interrupted")[2]
@@ -215,6 +217,7 @@ def load_slowly():
     assert indices(loader(Samples(2, sleeps_in_native_code), num_workers=1)) == [0, 1]
 
 
+@linux("the stack of a worker that holds the GIL")
 @fix("stall_report")
 def test_asking_for_a_stack_does_not_harm_a_healthy_worker(launch):
     job = launch(load_slowly, TORCHFIX_STALL_SECONDS="0.2")

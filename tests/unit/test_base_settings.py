@@ -1,5 +1,6 @@
 """The settings, as people type them."""
 
+import os
 import warnings
 
 import pytest
@@ -44,9 +45,9 @@ def test_seconds_accept_what_people_type(read, text, seconds):
     [(' "/Logs/A b.jsonl"\r', "/Logs/A b.jsonl"), ("~/x", "/home/x"), (" Off", None), ("", None)],
 )
 def test_a_path_accepts_what_people_type(read, monkeypatch, text, path):
-    monkeypatch.setenv("HOME", "/home")
+    monkeypatch.setenv("HOME" if os.name == "posix" else "USERPROFILE", "/home")
     found, told = read(LOG_FILE=text)
-    assert (found.log_file, told) == (path, [])
+    assert (found.log_file, told) == (path and os.path.abspath(path), [])
 
 
 def test_a_relative_path_stays_where_it_was_first(read, monkeypatch, tmp_path):
@@ -62,7 +63,7 @@ def test_a_relative_path_stays_where_it_was_first(read, monkeypatch, tmp_path):
         ("GRACE_SECONDS", "-1", "number of seconds"),
         ("STALL_SECONDS", "nan", "number of seconds"),
         ("TIMEOUT_SECONDS", "10 minutes", "number of seconds"),
-        ("START_METHOD", "spwan", "fork, spawn, forkserver"),
+        ("START_METHOD", "spwan", "fork, spawn, forkserver" if os.name == "posix" else "spawn"),
     ],
 )
 def test_a_bad_setting_gets_one_warning_and_the_default(read, name, text, valid):

@@ -65,6 +65,7 @@ def test_half_a_message_and_a_hang_up_is_the_end_of_the_file(ends):
         read(receiver)
 
 
+@pytest.mark.linux("descriptors in messages")
 @pytest.mark.parametrize("count", [1, framing.MOST_DESCRIPTORS + 1])
 def test_descriptors_come_with_their_message(ends, tmp_path, count):
     (end, receiver), collector = ends, descriptors.Collector(lambda: None)

@@ -10,6 +10,7 @@ from torchfix._reports.death import Death, Evidence
 from torchfix._reports.facts import Owed, Worker
 
 STACK = (("data.py", 3, "__getitem__"),)
+SIGKILL, SIGBUS = (getattr(signal, name, 0) for name in ("SIGKILL", "SIGBUS"))
 LOADING = Worker(1, 101, status.LOADING, 5, 1, [10, 11], system_state="S", stack=STACK)
 OWED = [Owed(4, 0, [8, 9]), Owed(5, 1, [10, 11])]
 
@@ -66,8 +67,9 @@ def test_only_lost_work_is_named_at_the_end_of_the_grace():
 @pytest.mark.parametrize(
     "facts, how",
     [
-        (Death(7, -signal.SIGKILL), "is killed by signal: Killed"),
-        (Death(7, 0, order=signal.SIGKILL), "is killed by signal: Killed"),
+        (Death(7, -signal.SIGTERM), "is killed by signal: Terminated"),
+        (Death(7, 0, order=signal.SIGTERM), "is killed by signal: Terminated"),
+        (Death(7, 0xC0000005), "exited unexpectedly with exit code 3221225477 (0xC0000005)"),
         (Death(7, 3), "exited unexpectedly with exit code 3"),
         (Death(7, None), "exited unexpectedly, and something else took its exit status"),
     ],
@@ -78,14 +80,15 @@ def test_a_death_has_both_of_torchs_texts(facts, how):
     assert text.endswith(". DataLoader worker (pid(s) 7) exited unexpectedly")
 
 
+@pytest.mark.posix("SIGKILL and SIGBUS")
 @pytest.mark.parametrize(
     "code, state, evidence, cause",
     [
-        (-signal.SIGKILL, status.LOADING, Evidence(oom_kills=(0, 1)), "cause: out of memory"),
-        (-signal.SIGKILL, status.LOADING, Evidence(oom_kills=(1, 1)), "another process"),
-        (-signal.SIGKILL, status.LOADING, Evidence(), "cannot be read here"),
-        (-signal.SIGBUS, status.LOADING, Evidence(shared_memory=(64, 60, 4)), "--shm-size"),
-        (-signal.SIGBUS, status.LOADING, Evidence(shared_memory=(9e9, 0, 9e9)), "a mapped file"),
+        (-SIGKILL, status.LOADING, Evidence(oom_kills=(0, 1)), "cause: out of memory"),
+        (-SIGKILL, status.LOADING, Evidence(oom_kills=(1, 1)), "another process"),
+        (-SIGKILL, status.LOADING, Evidence(), "cannot be read here"),
+        (-SIGBUS, status.LOADING, Evidence(shared_memory=(64, 60, 4)), "--shm-size"),
+        (-SIGBUS, status.LOADING, Evidence(shared_memory=(9e9, 0, 9e9)), "a mapped file"),
         (-signal.SIGSEGV, status.LOADING, Evidence(dump="Fatal Python error"), "native code"),
         (1, status.STARTING, Evidence("spawn", True), "spawn (see TORCHFIX_START_METHOD)"),
     ],
@@ -94,15 +97,16 @@ def test_the_likely_cause_of_a_death(code, state, evidence, cause):
     assert cause in death.explain(Death(7, code), LOADING._replace(state=state), evidence)[1]
 
 
+@pytest.mark.posix("SIGKILL and SIGBUS")
 def test_a_killed_workers_error_tells_memory_from_dev_shm():
     def cause(signum, **evidence):
         return death.explain(Death(7, -signum), LOADING, Evidence(**evidence))[1]
 
-    assert "a larger /dev/shm will not help" in cause(signal.SIGKILL, oom_kills=(0, 1))
+    assert "a larger /dev/shm will not help" in cause(SIGKILL, oom_kills=(0, 1))
     small, large = (64, 60, 4), (9e9, 0, 9e9)
-    assert "Batches do not" not in cause(signal.SIGBUS, shared_memory=small)
-    assert "Batches do not" in cause(signal.SIGBUS, shared_memory=small, batches_need_mount=False)
-    assert "batch" not in cause(signal.SIGBUS, shared_memory=large, batches_need_mount=False)
+    assert "Batches do not" not in cause(SIGBUS, shared_memory=small)
+    assert "Batches do not" in cause(SIGBUS, shared_memory=small, batches_need_mount=False)
+    assert "batch" not in cause(SIGBUS, shared_memory=large, batches_need_mount=False)
 
 
 def test_no_cause_is_made_up():

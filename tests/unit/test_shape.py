@@ -70,6 +70,7 @@ def test_only_one_module_spells_the_private_names_of_multiprocessing():
     assert {file for file, _ in spelt} == {"_base/stdlib.py"}
 
 
+@pytest.mark.posix("the names of fork servers")
 def test_that_module_probes_each_private_name_that_it_uses():
     probed = " ".join([*stdlib.ATTRIBUTES.values(), *stdlib.MENTIONS.values()]).split()
     source = (PACKAGE / "_base" / "stdlib.py").read_text(encoding="utf-8")

@@ -8,13 +8,30 @@ import threading
 import time
 
 import pytest
-from support import PROMPT, allow, fix, gated, indices, job, said, take, until, when, workers_of
+from support import (
+    GROUP,
+    PROMPT,
+    allow,
+    fix,
+    gated,
+    indices,
+    job,
+    linux,
+    posix,
+    said,
+    signal_job,
+    take,
+    until,
+    when,
+    workers_of,
+)
 
-from torchfix._base import processes
+from torchfix._base import processes, system
 from torchfix._doctor import experiments, parts
 from torchfix._doctor.parts import Samples, loader, say
 
 
+@posix("a SIGTERM that can be handled")
 @fix("worker")
 def test_sigterm_leaves_time_for_a_checkpoint(launch):
     experiments.sigterm(launch(experiments.checkpoint_on_sigterm))
@@ -22,11 +39,8 @@ def test_sigterm_leaves_time_for_a_checkpoint(launch):
 
 def signal_group_and_settle(*signums):
     for signum in signums:
-        os.killpg(0, signum)
+        signal_job(signum)
     time.sleep(0.2)  # nothing should happen, so there is no event to wait for
-
-
-GROUP = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 @fix("worker")
@@ -52,6 +66,7 @@ def test_a_handler_runs_once_and_the_workers_go_on(how):
     assert said("handler") == (0 if how == "ignored" else len(GROUP))
 
 
+@posix("asyncio's signal handlers")
 @fix("worker")
 @job
 def test_an_asyncio_handler_runs_once():
@@ -72,8 +87,10 @@ def test_an_asyncio_handler_runs_once():
 def preempt(batches):
     """A group's SIGTERM while both workers are in a sample, and then a wait for a batch."""
     until(lambda: said("busy") == 2)
-    os.killpg(0, signal.SIGTERM)
-    with pytest.raises(RuntimeError, match="(?s)since SIGTERM.*owes batch 0.*in (_gated|blocked)"):
+    signal_job(system.TERM)
+    with pytest.raises(
+        RuntimeError, match=f"(?s)since {system.TERM.name}.*owes batch 0.*in (_gated|blocked)"
+    ):
         next(batches)
 
 
@@ -82,7 +99,7 @@ def preempt(batches):
 @pytest.mark.parametrize("pin", [False, True])
 def test_after_a_handled_sigterm_a_long_wait_raises_and_the_iterator_goes_on(pin):
     parts.allow_pinning()
-    signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.signal(system.TERM, lambda *_: None)
     batches = iter(loader(Samples(8, gated()), pin_memory=pin))
     preempt(batches)
     allow()
@@ -92,7 +109,7 @@ def test_after_a_handled_sigterm_a_long_wait_raises_and_the_iterator_goes_on(pin
 @fix("worker")
 @job(TORCHFIX_GRACE_SECONDS="0.2")  # and so no message about the end of the grace
 def test_after_that_error_leaving_the_loop_skips_the_grace():
-    signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.signal(system.TERM, lambda *_: None)
     preempt(iter(loader(Samples(work=parts.blocked))))
 
 
@@ -101,6 +118,7 @@ def reads_for_ever(worker_id):
     os.read(os.pipe()[0], 1)  # restarted after a signal, so no handler in Python runs
 
 
+@linux("/proc")
 @job(TORCHFIX_GRACE_SECONDS="0.2")
 def test_that_error_also_comes_while_the_workers_are_stuck_in_their_set_up():
     signal.signal(signal.SIGTERM, lambda *_: None)
@@ -111,6 +129,7 @@ def test_that_error_also_comes_while_the_workers_are_stuck_in_their_set_up():
         next(batches)
 
 
+@posix("a SIGTERM that can be handled")
 @job(TORCHFIX_GRACE_SECONDS="0.1")
 @pytest.mark.parametrize("why", ["ignored", "main only", "the dataset's", "long ago"])
 def test_a_sigterm_that_would_not_trap_the_program_sets_no_limit(why):
@@ -130,6 +149,7 @@ def own_handler(worker_id):
     signal.signal(signal.SIGTERM, lambda *_: say("own"))
 
 
+@posix("a SIGTERM that can be handled")
 @job
 def test_a_handler_from_worker_init_fn_wins():
     batches = iter(loader(Samples(20), worker_init_fn=own_handler))
@@ -152,6 +172,7 @@ def test_terminate_ends_a_worker_while_the_program_handles_sigterm(work):
     assert not worker.is_alive()
 
 
+@posix("a SIGTERM that can be handled")
 @fix("dead_worker")
 @job
 def test_kill_ends_one_worker_if_the_program_has_no_handler():
@@ -161,6 +182,7 @@ def test_kill_ends_one_worker_if_the_program_has_no_handler():
         next(batches)
 
 
+@posix("SIGALRM")
 @job
 @pytest.mark.parametrize("name", ["SIGALRM", "SIGTERM"])
 def test_an_exception_from_the_programs_handler_leaves_the_iterator_usable(name):
@@ -183,6 +205,7 @@ def sampler_with_alarm():
         yield [index]
 
 
+@posix("SIGALRM")
 @fix("interrupts")
 @job
 def test_an_exception_from_the_programs_handler_spares_the_sampler():

@@ -9,5 +9,5 @@ from typing import Callable
 now: Callable[[], float] = (
     partial(time.clock_gettime, time.CLOCK_MONOTONIC)
     if hasattr(time, "CLOCK_MONOTONIC")
-    else time.monotonic
+    else partial(time.monotonic)
 )

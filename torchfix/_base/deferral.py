@@ -28,15 +28,14 @@ from operator import itemgetter
 from types import FrameType
 from typing import Callable, Dict, List, Optional, Tuple, TypeVar
 
-from . import clock, frames, signals
-from .prelude import SIGTERM, prelude
+from . import clock, frames, signals, system
+from .prelude import prelude
 from .signals import Handler
 
 T = TypeVar("T")
 PATIENCE = 0.25
-_WATCHED = (signals.GROUP + signals.existing("SIGALRM", "SIGBREAK"))[::-1]  # SIGINT comes last.
+_WATCHED = (system.GROUP + signals.existing("SIGALRM"))[::-1]  # SIGINT comes last.
 _SIGINT = int(signal.SIGINT)
-_sigaction = signals.libc and signals.libc.sigaction
 # These words of a `struct sigaction` hold its handler, mask and flags, on any platform.
 _essence = itemgetter(0, 1, 17, 33)
 
@@ -116,7 +115,7 @@ class Deferral:
 
     def is_handled(self, signum: int) -> bool:
         """Whether the program handles or ignores this signal."""
-        is_default = signals.has_default_action(signum) or prelude.hides_default(signum)
+        is_default = system.has_default_action(signum) or prelude.hides_default(signum)
         return self._recent_handler(signum) is not None or not is_default
 
     def is_heeded(self, signum: int) -> bool:
@@ -163,16 +162,16 @@ class Deferral:
 
         def send(main: int, signum: int, delay: float) -> None:
             sleep(delay)
-            signals.send_to_thread(main, signum)
+            system.send_to_thread(main, signum)
 
         # The frames would keep the dying object, and the context is the finalizer's GeneratorExit.
         error.__traceback__ = error.__context__ = None
         if self._owed:
             return  # Two interrupts in quick succession merge, as signals do.
-        if signals.NUDGE and signals.has_default_action(signals.NUDGE):
-            _signal.signal(signals.NUDGE, _Relay(signals.NUDGE, deliver))
+        if system.has_default_action(system.NUDGE):
+            _signal.signal(system.NUDGE, _Relay(system.NUDGE, deliver))
             self._owed.append(error)
-            _start_thread(send, _thread.get_ident(), signals.NUDGE, PATIENCE)
+            _start_thread(send, _thread.get_ident(), system.NUDGE, PATIENCE)
         elif isinstance(error, KeyboardInterrupt):
             _start_thread(send, _thread.get_ident(), _SIGINT, 0.001)
         else:
@@ -181,9 +180,9 @@ class Deferral:
     def reminder(self) -> object:
         """An object for a finalizer to return. Freeing it signals this thread and runs no bytecode,
         so what `raise_soon` owes is raised at the program's next line."""
-        if not (self._owed and signals.libc and on_main_thread()):
+        if not (self._owed and on_main_thread()):
             return None
-        send = partial(signals.libc["raise"], signals.NUDGE)
+        send = partial(system.libc["raise"], system.NUDGE)
         return type("Reminder", (), {"__del__": staticmethod(send)})()
 
     # Relays.
@@ -195,21 +194,22 @@ class Deferral:
             if handler is not None:
                 handler(signum, frame)
             return
-        if signum == SIGTERM and prelude.run is not None:
+        if signum == system.TERM and prelude.run is not None:
             prelude.run()
         if not (self._timer and self._timer.has_sent(signum)) and handler is not None:
             self._pending[signum] = handler
         is_overdue = self._timer is not None and self._timer.due <= clock.now()
-        if self._is_safe or is_overdue or frames.may_catch(frame, signum, Deferral.run.__code__):
+        is_due = self._is_safe or is_overdue or system.cannot_resume(frame, signum)
+        if is_due or frames.may_catch(frame, signum, Deferral.run.__code__):
             self._interrupt(frame)
         elif self._timer is None:
             self._timer = self._start_timer()
 
     def _start_timer(self) -> "_Timer":
         timer = _Timer(_SIGINT)
-        if signals.NUDGE and signals.has_default_action(signals.NUDGE):
+        if system.has_default_action(system.NUDGE):
             # asyncio would count a second SIGINT, which it sees on its wake-up descriptor.
-            timer = _Timer(int(signals.NUDGE))
+            timer = _Timer(system.NUDGE)
             self._relays.append(_Relay(timer.signum, None))
             _signal.signal(timer.signum, self._relays[-1])
         if any(relay.signum == timer.signum for relay in self._relays):
@@ -225,9 +225,8 @@ class Deferral:
             if callable(handler):
                 relay = _Relay(signum, handler.handler if type(handler) is _Relay else handler)
                 seen[signum] = relay.handler is signal.default_int_handler
-                if _sigaction:
-                    _sigaction(signum, None, relay.action)
-                    relay.is_special = _essence(relay.action) != _Relay.plain_action
+                system.sigaction(signum, None, relay.action)
+                relay.is_special = _essence(relay.action) != _Relay.plain_action
                 self._relays.append(relay)
                 relay.install(relay)
         if seen != self._seen:
@@ -306,11 +305,11 @@ class _Relay:
 
     def install(self, handler: object) -> None:
         _signal.signal(self.signum, handler)
-        if self.is_special and _sigaction:
+        if self.is_special:
             # That has overwritten a native handler in front of Python's (polars,
             # `faulthandler.register`), or the flags that asyncio sets. Put them back.
             replaced = signals.new_action()
-            _sigaction(self.signum, self.action, replaced)
+            system.sigaction(self.signum, self.action, replaced)
             _Relay.plain_action = _Relay.plain_action or _essence(replaced)
 
 
@@ -328,7 +327,7 @@ class _Timer:
             with self._firing:
                 if is_wanted() and not self._is_cancelled:
                     self._has_sent = True
-                    signals.send_to_thread(main, self.signum)
+                    system.send_to_thread(main, self.signum)
 
     def has_sent(self, signum: int) -> bool:
         has_sent, self._has_sent = self._has_sent and signum == self.signum, False

@@ -13,7 +13,7 @@ import signal
 from types import FrameType
 from typing import Callable, Optional
 
-from . import signals
+from . import signals, system
 
 SIGTERM = int(signal.SIGTERM)
 
@@ -27,7 +27,8 @@ class Prelude:
 
     def arm(self, function: Callable[[], None]) -> None:
         self.run = function
-        if signals.libc and _signal.getsignal(SIGTERM) in (_signal.SIG_DFL, None):
+        # Windows has no such signal from outside, and its Ctrl-Break cannot be sent again.
+        if SIGTERM in system.GROUP and _signal.getsignal(SIGTERM) in (_signal.SIG_DFL, None):
             self._action = signals.get_action(SIGTERM)  # It may be faulthandler's, or a library's.
             _signal.signal(SIGTERM, self)
 

@@ -2,17 +2,14 @@
 
 import io
 import os
-import select
 import signal
 from contextlib import suppress
-from multiprocessing import connection
-from typing import Callable, Dict, List, Optional, Sequence, Tuple, Union
+from typing import Dict, List, Optional, Sequence
 
-from .protocols import HasFileno
+from . import system
+from .protocols import Source
 
-Source = Union[int, HasFileno]
-Poll = Callable[[Optional[float]], Sequence[Tuple[int, int]]]
-PROC = "/proc"
+PROC = system.PROC
 
 
 def read(path: str) -> str:
@@ -132,43 +129,11 @@ def vacate(descriptors: Sequence[int]) -> None:
                 os.close(descriptor)
 
 
-def poller(*sources: Source) -> Poll:
-    """A function that waits some seconds for readable sources, and gives each one's descriptor and
-    events, as `poll` does."""
-    if not hasattr(select, "poll"):
-        wait: Callable[..., List[Source]] = connection.wait  # type: ignore[assignment]
-        return lambda seconds: [(_number(each), 1) for each in wait(sources, seconds)]
-    poll = select.poll()  # It is kept, whereas `connection.wait` builds a selector for each call.
-    for source in sources:
-        poll.register(source, select.POLLIN)
-    # Naming `sources` keeps their descriptors open, and so keeps those numbers from being reused.
-    return lambda seconds, _=sources: poll.poll(  # type: ignore[misc]
-        None if seconds is None else seconds * 1000
-    )
-
-
 def readable(sources: Sequence[Source], seconds: Optional[float]) -> List[Source]:
     """As `connection.wait`, which never times out while a program has frozen `time.monotonic`."""
-    events = dict(poller(*sources)(seconds))
+    events = dict(system.poller(*sources)(seconds))
     return [each for each in sources if _number(each) in events]
 
 
 def _number(source: Source) -> int:
     return source if isinstance(source, int) else source.fileno()
-
-
-def kill_on_hangup(pipe: HasFileno, pid: int) -> bool:
-    """Have the kernel kill `pid` when this pipe's write end closes. False if it cannot.
-
-    Unlike a watcher, this needs no GIL. Unlike PR_SET_PDEATHSIG, it is not tied to the thread that
-    forked. Give each process its own pipe: before Linux 5.7, any closed end signals all readers.
-    """
-    try:
-        import fcntl
-
-        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(pipe, fcntl.F_SETOWN, pid)
-        fcntl.fcntl(pipe, fcntl.F_SETFL, fcntl.fcntl(pipe, fcntl.F_GETFL) | os.O_ASYNC)
-    except (ImportError, AttributeError, OSError):
-        return False
-    return True

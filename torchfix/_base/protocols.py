@@ -3,7 +3,7 @@
 `Any` in this package always stands for something of theirs, such as a message or an argument.
 """
 
-from typing import TYPE_CHECKING, Any, Optional
+from typing import TYPE_CHECKING, Any, Callable, Optional, Sequence, Tuple, Union
 
 if TYPE_CHECKING:
     from multiprocessing.process import BaseProcess
@@ -13,13 +13,23 @@ if TYPE_CHECKING:
 else:  # Python 3.6 and 3.7 lack both, and only the type checker needs them.
     Protocol, TypedDict = object, dict
 
-__all__ = ["Getter", "HasFileno", "Message", "ProcessContext", "Protocol", "TypedDict"]
+__all__ = ["Protocol", "TypedDict"]
 
 Message = Any  # whatever a framework puts on its queues
 
 
 class HasFileno(Protocol):
     def fileno(self) -> int: ...
+
+
+Source = Union[int, HasFileno]  # of something to read
+Poll = Callable[[Optional[float]], Sequence[Tuple[int, int]]]  # see `system.poller`
+
+
+class Duplicate(Protocol):
+    """A descriptor as it is pickled. In the other process, `detach()` returns the copy."""
+
+    def detach(self) -> int: ...
 
 
 class Getter(Protocol):

@@ -1,9 +1,8 @@
-"""Signal facilities that not every platform has."""
+"""Signal handling on top of `system`: actions, masks and stack dumps."""
 
 # On Python 3.7, the enums of `signal` leave a reference cycle through all of the caller's frames.
 # That would keep an iterator, and so its workers, until the next collection.
 import _signal
-import _thread
 import ctypes
 import faulthandler
 import os
@@ -13,6 +12,8 @@ from functools import wraps
 from types import FrameType
 from typing import TYPE_CHECKING, Callable, Iterable, Iterator, List, Optional, Tuple
 
+from . import system
+
 Handler = Callable[[int, Optional[FrameType]], object]
 
 
@@ -20,10 +21,6 @@ def existing(*names: str) -> Tuple[int, ...]:
     return tuple(int(getattr(signal, name)) for name in names if hasattr(signal, name))
 
 
-# A terminal, Slurm, Kubernetes or torchrun sends these to a whole job.
-GROUP = existing("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
-# We send this to get a thread's attention. It is ignored by default, so a late one does no harm.
-NUDGE: Optional[int] = getattr(signal, "SIGURG", None)
 # These go only to a process that has registered them with faulthandler. They ask for the stacks of
 # all threads, for that of the thread that gets the signal, and for a report of a hang in fork.
 DUMP, DUMP_OWN, FORK_ALARM = (
@@ -34,7 +31,6 @@ ASYNCHRONOUS = {*range(1, 32), *range(getattr(signal, "SIGRTMIN", 32), signal.NS
     existing("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL")
 )
 
-libc = ctypes.PyDLL(None) if os.name == "posix" else None
 if TYPE_CHECKING:
     Action = ctypes.Array[ctypes.c_size_t]
 else:
@@ -50,21 +46,12 @@ def new_action() -> Action:
 
 def get_action(signum: int) -> Action:
     action = new_action()
-    if libc is not None:
-        libc.sigaction(int(signum), None, action)
+    system.sigaction(int(signum), None, action)
     return action
 
 
 def set_action(signum: int, action: Action) -> None:
-    if libc is not None:
-        libc.sigaction(int(signum), action, None)
-
-
-def has_default_action(signum: int) -> bool:
-    """Unlike `signal.getsignal`, this also sees handlers that native code has installed."""
-    if libc is None:
-        return bool(_signal.getsignal(signum) == _signal.SIG_DFL)
-    return not get_action(signum)[0]
+    system.sigaction(int(signum), action, None)
 
 
 def register_dump(signum: int, file: int, all_threads: bool) -> bool:
@@ -74,7 +61,7 @@ def register_dump(signum: int, file: int, all_threads: bool) -> bool:
     teardown puts that "back".
     """
     global _faulthandlers_own
-    handler = get_action(signum)[0] if signum and libc else None
+    handler = get_action(signum)[0] if signum else None
     if handler not in (0, _faulthandlers_own):
         return False
     if not handler:
@@ -92,46 +79,24 @@ def unregister_dump(signum: int) -> None:
         faulthandler.unregister(signum)
 
 
-def restart_calls(signum: int, restart: bool) -> None:
-    if hasattr(signal, "siginterrupt"):
-        signal.siginterrupt(signum, not restart)
-
-
 def is_ignored(signum: int) -> bool:
     return bool(_signal.getsignal(signum) == _signal.SIG_IGN)
 
 
-def send_to_thread(ident: int, signum: int) -> None:
-    if hasattr(signal, "pthread_kill"):
-        signal.pthread_kill(ident, signum)
-    else:
-        _thread.interrupt_main()
-
-
-def mask(signums: Iterable[int], block: bool) -> None:
-    if hasattr(signal, "pthread_sigmask"):
-        _signal.pthread_sigmask(signal.SIG_BLOCK if block else signal.SIG_UNBLOCK, signums)
-
-
 def unblocked(signums: Iterable[int]) -> List[int]:
     """Those that this thread has not blocked."""
-    if not hasattr(signal, "pthread_sigmask"):
-        return []
-    current = _signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    current = system.sigmask((), block=True)
     return [signum for signum in signums if signum not in current]
 
 
 @contextmanager
 def blocked(signums: Iterable[int]) -> Iterator[None]:
-    if not hasattr(signal, "pthread_sigmask"):
-        yield
-        return
-    before = _signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    added = unblocked(signums)
     try:
-        mask(signums, block=True)
+        system.sigmask(added, block=True)
         yield
     finally:
-        _signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        system.sigmask(added, block=False)
 
 
 def at_fork(
@@ -154,12 +119,3 @@ def at_fork(
                 (in_parent if pid else in_child)()
 
         os.fork = fork
-
-
-def describe(signum: int) -> str:
-    """The C library's words for a signal ("Killed"), which torch's errors use too."""
-    if libc is None:
-        return f"signal {signum}"
-    strsignal = libc["strsignal"]  # `signal.strsignal` needs Python 3.8.
-    strsignal.restype = ctypes.c_char_p
-    return str(strsignal(int(signum)).decode(errors="replace"))

@@ -17,6 +17,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any, Callable, Dict, Iterator, Optional, Sequence, Tuple
 
 from .layout import code_of
+from .protocols import Duplicate
 
 # By module or class, the attributes that it must have.
 ATTRIBUTES = {
@@ -89,9 +90,8 @@ def loads(data: object) -> object:
     return _mp.queues._ForkingPickler.loads(data)
 
 
-def duplicate(descriptor: int) -> object:
-    """What a descriptor pickles as. In the other process, its `detach()` returns the copy."""
-    return _mp.reduction.DupFd(descriptor)
+def duplicate(descriptor: int) -> Duplicate:
+    return _mp.reduction.DupFd(descriptor)  # type: ignore[no-any-return]
 
 
 def wrap_duplicate(wrap: Callable[[Callable[[int], object]], object]) -> None:
@@ -170,11 +170,11 @@ def has_started(process: BaseProcess) -> bool:
     return vars(process)["_popen"] is not None
 
 
-def pickle_pipes(command: Sequence[object]) -> Optional[Sequence[int]]:
+def pickle_pipes(command: str) -> Optional[Sequence[int]]:
     """The descriptors from which a spawned process reads its pickle. None for other commands."""
     if "--multiprocessing-fork" not in command:
         return None
-    return [int(n) for n in re.findall(r"pipe_handle=(\d+)", " ".join(map(str, command)))]
+    return [int(n) for n in re.findall(r"pipe_handle=(\d+)", command)]
 
 
 def restore_path(preparation: Dict[str, object]) -> Tuple[Callable[..., None], object]:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Optional
 
-from . import processes
+from . import system
 
 
 class LockWakeup:
@@ -33,7 +33,7 @@ class PipeWakeup:
         reader, writer = self.reader, self._writer
         with suppress(OSError):
             # Writing to a pipe that is already readable could fill it while nobody reads.
-            if reader is not None and writer is not None and not processes.poller(reader)(0):
+            if reader is not None and writer is not None and not system.poller(reader)(0):
                 writer.send_bytes(b"")
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ from multiprocessing.process import BaseProcess
 from multiprocessing.synchronize import Event
 from typing import TYPE_CHECKING, Any, Callable, List, Optional, Sequence, Tuple
 
-from .._base import signals, stdlib
+from .._base import signals, stdlib, system
 from .._base.config import Config, Fixes
 from .._base.deferral import deferral
 from .._base.layout import Construction, Layout
@@ -77,8 +77,9 @@ def choose(
         real = multiprocessing.get_context(settings.start_method)
     method, fixes = real.get_start_method(), Fixes(*(n in settings.fixes for n in Fixes._fields))
     stall, size = settings.stall if fixes.stall_report else 0, layout.worker_count(call)
-    if method not in launch.METHODS:
-        loaders.note_stock(layout.kind, _foreign(real))
+    obstacle = system.obstacle(size) if method in launch.METHODS else _foreign(real)
+    if obstacle:
+        loaders.note_stock(layout.kind, obstacle)
         return None
     own = getattr(call.loader, "timeout", None)
     timeout = settings.timeout if layout.timeout and not own else 0
@@ -170,7 +171,7 @@ class Context:
             control=worker.far_control,
             channel=worker.far_channel,
             prefetched=prefetched,
-            unblock=signals.unblocked(signals.GROUP),
+            unblock=signals.unblocked(system.GROUP),
             senders=self._senders,
             positions=at,
         )

@@ -12,7 +12,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import Callable, Optional
 
-from .._base import processes, signals
+from .._base import processes, signals, system
 from .._group.group import WorkerGroup
 from .._reports import log
 
@@ -36,7 +36,7 @@ def _timers() -> Optional[ctypes.CDLL]:
     if sys.platform != "linux":
         return None
     try:
-        return signals.libc if hasattr(signals.libc, "timer_create") else ctypes.PyDLL("librt.so.1")
+        return system.libc if hasattr(system.libc, "timer_create") else ctypes.PyDLL("librt.so.1")
     except OSError:
         return None
 

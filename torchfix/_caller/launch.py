@@ -6,7 +6,7 @@ import time
 from multiprocessing.process import BaseProcess
 from typing import Optional
 
-from .._base import clock, processes, signals, stdlib
+from .._base import clock, signals, stdlib, system
 from .._base.deferral import PATIENCE
 from .._base.transfer import Reducers
 from .._channel import reducers
@@ -73,7 +73,7 @@ def _fork(supervisor: Supervisor, worker: WorkerHandle, process: BaseProcess, al
             while not other.pin.is_set_up.wait(0.025):
                 waiting.safe_point(group)
     # A signal with its default action stays unblocked, so that `kill` still ends a hang in fork.
-    handled = [signum for signum in signals.GROUP if not signals.has_default_action(signum)]
+    handled = [signum for signum in system.GROUP if not system.has_default_action(signum)]
     fixes = group.config.fixes
     with signals.blocked(handled if fixes.worker else ()), garbage.forking(fixes.inherited_garbage):
         alarm.call(worker.number, process.start)
@@ -82,7 +82,7 @@ def _fork(supervisor: Supervisor, worker: WorkerHandle, process: BaseProcess, al
 def _adopt(group: WorkerGroup, worker: WorkerHandle, process: BaseProcess) -> None:
     if group.config.fixes.worker and group.config.method == "forkserver":
         # The worker arms its lifeline itself, but only after imports that may take seconds.
-        processes.kill_on_hangup(worker.far_lifeline, process.pid or 0)
+        system.kill_with_parent(process.pid or 0, worker.far_lifeline)
     worker.adopt(process)
     if group.config.method != "fork":  # Otherwise the supervisor is paused.
         group.supervisor_wakeup.wake()

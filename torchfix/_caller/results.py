@@ -4,8 +4,8 @@ from functools import partial
 from multiprocessing.queues import Queue
 from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
-from .._base import clock, processes, stdlib
-from .._base.protocols import Message
+from .._base import clock, processes, stdlib, system
+from .._base.protocols import Message, Poll, Source
 from .._channel import framing
 from .._channel.failures import Failure
 from .._channel.framing import Packet
@@ -39,7 +39,7 @@ class ResultQueue(Endpoint):
         self._sources: Dict[int, Tuple[WorkerHandle, Receiver]] = {}
         self._receivers: List[Receiver] = []
         self._current: Optional[int] = None  # the source whose message is under way; never 0
-        self._poll: Optional[processes.Poll] = None
+        self._poll: Optional[Poll] = None
         self._events: Sequence[Tuple[int, int]] = ()
         self.group.endpoints.append(self)
         self.group.queues.append(queue)
@@ -64,9 +64,8 @@ class ResultQueue(Endpoint):
         group, queue, sources = self.group, self._queue, self._sources
         waiting.check(group)
         # When the workers are ahead of the caller, the next in turn has a batch and no wait is due.
-        may_guess = self._is_in_order and framing.DO_NOT_WAIT
-        source = self._current or (next(iter(sources), None) if may_guess else None)
-        packet = source and self._read(source)
+        source = self._current or (next(iter(sources), None) if self._is_in_order else None)
+        packet = self._read(source) if source and framing.DO_NOT_WAIT else None
         while not packet:
             # As on stock, a message that has begun to arrive has no time-out.
             wait(self._is_ready, timeout if self._current is None or not timeout else None)
@@ -78,7 +77,7 @@ class ResultQueue(Endpoint):
             if not self._is_in_order:  # The program then gets batches as they came, as on stock.
                 readable.sort(key=lambda source: sources[source][1].sent_at())
             source = readable[0] if readable else None
-            packet = source and self._read(source)
+            packet = self._read(source) if source else None
         assert source
         worker, receiver = sources[source] = sources.pop(source)
         would_fetch = is_caller and packet.descriptors is not None
@@ -96,10 +95,10 @@ class ResultQueue(Endpoint):
             return True
         if self._current is not None:
             # We read one message at a time, so that we hold the descriptors of only one.
-            poll = processes.poller(stop, self._sources[self._current][1].end)
+            poll = system.poller(stop, self._sources[self._current][1].end)
         elif poll is None:
             ends = (receiver.end for _, receiver in self._sources.values())
-            poll = self._poll = processes.poller(stop, stdlib.reader_of(queue), *ends)
+            poll = self._poll = system.poller(stop, stdlib.reader_of(queue), *ends)
         self._events = poll(seconds)
         return self._events
 
@@ -159,7 +158,7 @@ class ResultQueue(Endpoint):
         if queue is None or stop is None:
             return False
         pipe, deadline = stdlib.reader_of(queue), None if timeout is None else clock.now() + timeout
-        ends: Dict[processes.Source, WorkerHandle]
+        ends: Dict[Source, WorkerHandle]
         ends = {receiver.end: worker for worker, receiver in list(self._sources.values())}
         while self._current is None and not group.lifecycle.is_stop_requested:
             left = None if deadline is None else max(0, deadline - clock.now())

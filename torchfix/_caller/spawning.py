@@ -3,11 +3,9 @@
 import os
 import sys
 import threading
-import time
-from contextlib import suppress
 from typing import Any, Callable, Dict, Optional, Sequence, Tuple
 
-from .._base import clock, processes, signals, stdlib
+from .._base import processes, signals, stdlib, system
 from .._base.patch import wrapper
 from .._channel import status
 from .._group.handle import WorkerHandle
@@ -54,6 +52,15 @@ class Launch:
     def has_begun(self) -> bool:
         return bool(self.pid) or self.uses_server
 
+    def note_spawned(self, pid: int, command: str) -> None:
+        pipes = stdlib.pickle_pipes(command)
+        if self.worker is not None and pipes is not None:
+            self.pid = pid
+            if self.blocks_signals:
+                system.kill_with_parent(pid, self.worker.far_lifeline)
+            for pipe in pipes:
+                system.release_pickle_pipe(pid, pipe)
+
     def await_death(self) -> Tuple[int, Optional[int]]:
         """The starting worker has hung up. Let it print its error, and give its pid and code."""
         if self.uses_server:
@@ -63,15 +70,10 @@ class Launch:
                 self.pid = pid if code is None else 0
                 return pid, code
             self.pid = _forget_server()  # Python 3.14's server dies of a script with no guard.
-        pid, deadline = self.pid, clock.now() + _TO_EXIT
-        with suppress(ChildProcessError):  # The program may ignore SIGCHLD.
-            while pid and clock.now() < deadline:
-                has_exited, word = os.waitpid(pid, os.WNOHANG)
-                if has_exited:
-                    self.pid = 0
-                    return pid, -os.WTERMSIG(word) if os.WIFSIGNALED(word) else os.WEXITSTATUS(word)
-                time.sleep(0.005)
-        return pid, None
+        pid = self.pid
+        code = system.wait_for(pid, _TO_EXIT) if pid else None
+        self.pid = pid if code is None else 0
+        return pid, code
 
     def abort(self) -> None:
         """End a process whose `start()` was cut short, before it fails on its half of a pickle."""
@@ -84,8 +86,7 @@ class Launch:
                 self.pid = _forget_server()  # The server itself is still importing.
         if self.pid:
             processes.kill_trees([self.pid])
-            with suppress(OSError):
-                os.waitpid(self.pid, 0)
+            system.wait_for(self.pid, _TO_EXIT)
 
     def _read_status(self, seconds: float) -> Optional[int]:
         pipe = self.status_pipe
@@ -110,7 +111,7 @@ def _after_fork() -> None:
     launch, _local.launch = _local.launch, None
     if launch is not None and launch.worker is not None:
         # This is the new worker. `iter()` waits until a signal to the job can no longer kill it.
-        signals.mask(signals.GROUP if launch.blocks_signals else (), block=True)
+        system.sigmask(system.GROUP if launch.blocks_signals else (), block=True)
         launch.worker.status.state = status.GUARDED
 
 
@@ -127,20 +128,19 @@ def spawn(wrapped: Any, instance: object, args: Sequence[Any], kwargs: Dict[str,
     launch = _local.launch
     if launch is None:
         return wrapped(*args, **kwargs)
-    with signals.blocked(signals.GROUP if launch.blocks_signals else ()):
+    with signals.blocked(system.GROUP if launch.blocks_signals else ()):
         pid = wrapped(*args, **kwargs)
-    pipes = stdlib.pickle_pipes(args[1])
-    if launch.worker is not None and pipes is not None:
-        launch.pid = pid
-        if launch.blocks_signals:
-            processes.kill_on_hangup(launch.worker.far_lifeline, pid)
-        # Python keeps its own read end open while it writes the pickle, so the write would never
-        # end if the worker died. Python closes that number later, so it has to stay taken.
-        for pipe in pipes:
-            nothing = os.open(os.devnull, os.O_RDONLY)
-            os.dup2(nothing, pipe, inheritable=False)
-            os.close(nothing)
+    launch.note_spawned(pid, " ".join(map(str, args[1])))
     return pid
+
+
+@wrapper
+def create(wrapped: Any, instance: object, args: Sequence[Any], kwargs: Dict[str, Any]) -> object:
+    """The same on Windows, which has no way to block a signal."""
+    launch, made = _local.launch, wrapped(*args, **kwargs)
+    if launch is not None:
+        launch.note_spawned(made[2], str(args[1]))
+    return made
 
 
 @wrapper
@@ -150,7 +150,7 @@ def prepare(wrapped: Any, instance: object, args: Sequence[Any], kwargs: Dict[st
     if launch is not None and launch.worker is not None and launch.blocks_signals:
         data["torchfix"] = [
             OnUnpickle(*stdlib.restore_path(data)),  # Without the path, it might not find us.
-            OnUnpickle(main.before_import, signals.unblocked(signals.GROUP)),
+            OnUnpickle(main.before_import, signals.unblocked(system.GROUP)),
         ]
     return data
 

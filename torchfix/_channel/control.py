@@ -12,7 +12,7 @@ import sys
 from contextlib import suppress
 from typing import Tuple
 
-from .._base.signals import GROUP
+from .._base import system
 
 CONFIRMED = 0x80  # The worker sends the number again with this added, if its handler was ours.
 ASK_STACK, ASK_UNWIND, PING = b"s", b"u", b"p"
@@ -30,7 +30,7 @@ def socket_pair() -> Tuple[socket.socket, socket.socket]:
     reader at each tick, or fill the buffer. On Linux a socket filter drops the others.
     """
     if sys.platform != "linux":
-        reader, writer = socket.socketpair()
+        reader, writer = system.socket_pair()
     else:
         reader, writer = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with suppress(OSError):  # A sandbox may lack filters.
@@ -52,5 +52,5 @@ def _filter_for(numbers: Tuple[int, ...]) -> "ctypes.Array[ctypes.c_uint64]":
 
 
 _SO_ATTACH_FILTER = 26
-_PROGRAM = _filter_for((0, *GROUP))
+_PROGRAM = _filter_for((0, *system.GROUP))
 _FILTER = struct.pack("HP", len(_PROGRAM), ctypes.addressof(_PROGRAM))

@@ -12,16 +12,11 @@ from functools import wraps
 from typing import Callable, Dict, List, NamedTuple, Optional, Tuple, Union
 
 from .._base.patch import Site
-from .._base.protocols import Protocol
 from . import files
 
 _serials = itertools.count()
 # The key names a message. An entry stays for as long as a reducer puts off its `detach()`.
 arrived: Dict[int, "Descriptors"] = {}
-
-
-class Duplicate(Protocol):
-    def detach(self) -> int: ...
 
 
 class Descriptors:

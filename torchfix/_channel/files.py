@@ -10,6 +10,8 @@ import tempfile
 from functools import lru_cache
 from typing import Optional, Union
 
+from .._base import system
+
 _MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
 _CLOSE_ON_EXEC = 1
 
@@ -17,7 +19,7 @@ _CLOSE_ON_EXEC = 1
 def shared_folder() -> Optional[str]:
     # torch's own queues need /dev/shm. Asking `tempfile` for its folder would make it cache that
     # choice, and a program may set TMPDIR later.
-    return "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    return system.SCRATCH if os.access(system.SCRATCH, os.W_OK) else None
 
 
 def memory_file(label: str = "torchfix") -> io.FileIO:

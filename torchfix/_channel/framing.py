@@ -6,10 +6,11 @@ and then the count of references to each descriptor. Most messages are that one 
 
 import socket
 import struct
+import sys
 from array import array
 from typing import List, Optional, Tuple, Union
 
-from .._base import clock
+from .._base import clock, system
 from .descriptors import Descriptors
 
 MESSAGE, FAILURE, PADDING, DESCRIPTORS, CONTENTS = range(5)
@@ -24,7 +25,8 @@ HEADER = struct.Struct("=dBqqIQ")
 SHORTEST = 1024
 MOST_DESCRIPTORS = 16  # for one frame. The kernel drops those for which the receiver has no room.
 MOST_BYTES = 1 << 30  # macOS refuses a call of 2 GB.
-HAS_DESCRIPTORS = hasattr(socket.socket, "sendmsg")  # Windows shares memory by name.
+# Elsewhere torch shares memory by name. macOS also needs each descriptor acknowledged (bpo-14669).
+HAS_DESCRIPTORS = sys.platform == "linux"
 DO_NOT_WAIT = int(getattr(socket, "MSG_DONTWAIT", 0))
 _BUFFER = 1 << 17
 
@@ -51,7 +53,7 @@ def frame(kind: int, body: Bytes = b"") -> List[Bytes]:
 
 
 def socket_pair() -> Tuple[socket.socket, socket.socket]:
-    ends = socket.socketpair()
+    ends = system.socket_pair()
     for end in ends:
         end.setblocking(True)  # The program may have set a default time-out for sockets.
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER)

@@ -69,7 +69,7 @@ class Receiver:
             if ancillary:
                 self._keep(array("i", ancillary[0][2]).tolist())
         else:
-            part = self.end.recv(size)
+            part = self.end.recv(size, _FLAGS)
         if not part:
             raise EOFError
         if len(part) < size:

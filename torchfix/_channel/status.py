@@ -10,9 +10,9 @@ import os
 import tempfile
 from typing import TYPE_CHECKING, Callable, List, NamedTuple, Optional, Tuple
 
-from .._base import stdlib
+from .._base import system
+from .._base.protocols import Duplicate
 from . import files
-from .descriptors import Duplicate
 
 STARTING, UNPICKLING, GUARDED, INITIALIZING, IDLE, LOADING, SENDING, LEAVING, DONE = range(9)
 NAMES = "starting unpickling starting initializing idle loading sending leaving exiting".split()
@@ -21,7 +21,6 @@ NO_SAMPLE = -(2**63)
 PREFIX = "torchfix-status-"
 _ROW_BYTES = 128
 DUMP_BYTES = 1 << 20  # for each worker, after the rows; only what is written takes room
-_FLAGS = os.O_RDWR | getattr(os, "O_BINARY", 0) | getattr(os, "O_TEMPORARY", 0)
 
 if TYPE_CHECKING:  # The type checker would let a real structure have any attribute.
     _Structure = object
@@ -76,26 +75,20 @@ def _rows_end(workers: int) -> int:
 class File:
     """One opening of the file, with a position of its own. It pickles, for a spawned worker."""
 
-    def __init__(self, descriptor: int, path: str) -> None:
-        self.descriptor, self._path = descriptor, path
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
 
     def __reduce__(self) -> Tuple[Callable[..., "File"], Tuple[object]]:
-        if os.name == "posix":
-            return _received, (stdlib.duplicate(self.descriptor),)
-        return _opened, (self._path,)
+        return _received, (system.duplicate(self.descriptor),)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         close(self.descriptor)
 
 
-def _opened(path: str) -> File:
-    return File(os.open(path, _FLAGS), path)
-
-
 def _received(duplicate: Duplicate) -> File:
     descriptor = duplicate.detach()
     os.set_inheritable(descriptor, False)
-    return File(descriptor, "")
+    return File(descriptor)
 
 
 class Slot(NamedTuple):
@@ -143,11 +136,7 @@ class StatusFile:
     def __init__(self, workers: int) -> None:
         descriptor, path = tempfile.mkstemp(prefix=PREFIX, dir=files.shared_folder())
         os.close(descriptor)
-        try:
-            self._file, *self._unclaimed = (_opened(path) for _ in range(workers + 1))
-        finally:
-            if os.name == "posix":  # Windows removes it when the last opening is closed.
-                os.unlink(path)
+        self._file, *self._unclaimed = map(File, system.reopen_and_remove(path, workers + 1))
         self._workers = workers
         # The rows are written now because, once shared memory is full, a first touch is a SIGBUS.
         os.write(self._file.descriptor, bytes(_rows_end(workers)))

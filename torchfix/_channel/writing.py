@@ -19,14 +19,13 @@ from .framing import MOST_BYTES, MOST_DESCRIPTORS, SHORTEST, Bytes, Packet
 
 _SHARE = 16  # This many loaders of one user fit under the limit on descriptors in flight.
 _SMALL = 1 << 15
-_IS_LINUX = sys.platform == "linux"
 _FLAGS = int(getattr(socket, "MSG_NOSIGNAL", 0))  # The program may have SIGPIPE at its default.
 _FLAGS_FOR_NOW = _FLAGS | framing.DO_NOT_WAIT
 
 
 def write_now(end: socket.socket, packet: Packet, prefetched: int) -> Optional[bytes]:
     """Begin to send a small packet, if that needs no wait. Gives the bytes that are left over."""
-    if len(packet.data) > _SMALL or not _IS_LINUX:  # macOS would wait all the same.
+    if len(packet.data) > _SMALL or sys.platform != "linux":  # Others would wait all the same.
         return None
     held, whole = packet.descriptors, b"".join(packet.frame()).ljust(SHORTEST)
     try:
@@ -46,7 +45,7 @@ def write_rest(end: socket.socket, rest: bytes) -> None:
 def write(end: socket.socket, packet: Packet, prefetched: int) -> None:
     """The loader has up to `prefetched` packets on their way at a time."""
     numbers = packet.descriptors.numbers if packet.descriptors else []
-    is_awaited = _IS_LINUX and len(numbers) > _allowance(prefetched)
+    is_awaited = bool(numbers) and len(numbers) > _allowance(prefetched)
     if is_awaited:
         _await_reader(end)
     while numbers:
@@ -73,7 +72,10 @@ def write(end: socket.socket, packet: Packet, prefetched: int) -> None:
 def _write_frame(end: socket.socket, parts: List[Bytes], numbers: Sequence[int] = ()) -> None:
     parts.append(bytes(max(0, SHORTEST - sum(map(len, parts)))))
     if not framing.HAS_DESCRIPTORS:
-        return end.sendall(b"".join(parts))
+        whole = memoryview(b"".join(parts))
+        for start in range(0, len(whole), MOST_BYTES):
+            end.sendall(whole[start : start + MOST_BYTES], _FLAGS)
+        return
     while parts:
         some = parts if sum(map(len, parts)) <= MOST_BYTES else [parts[0][:MOST_BYTES]]
         sent, numbers = end.sendmsg(some, _rights(numbers), _FLAGS), ()

@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import io
 import sys
 from typing import List, Optional
 
@@ -43,6 +44,10 @@ def main(argv: List[str], clash: Optional[str]) -> int:
     if argv[:1] == ["run"] and argv[1:2] not in (["-h"], ["--help"]):
         return _fail(clash) if clash else _run(argv[2:] if argv[1:2] == ["--"] else argv[1:])
     args = parser.parse_args(argv)
+    # The encoding may lack a letter of a path, as a pipe's legacy code page does on Windows.
+    sys.stdout = io.TextIOWrapper(
+        sys.stdout.buffer, sys.stdout.encoding, "backslashreplace", line_buffering=True
+    )
     try:
         if args.command == "status":
             return reports.status(args.json, clash)

@@ -119,7 +119,8 @@ def _replace(path: Path, content: Optional[bytes]) -> None:
     try:
         if content is None:
             return path.unlink()
-        descriptor, temporary = tempfile.mkstemp(prefix=".torchfix", dir=os.path.dirname(real))
+        # Under Wine a name with a leading dot would leave it hidden, and Python skips such a .pth.
+        descriptor, temporary = tempfile.mkstemp(prefix="torchfix", dir=os.path.dirname(real))
         with open(descriptor, "wb") as file:
             file.write(content)
             file.flush()

@@ -2,7 +2,6 @@
 
 import json
 import signal
-import sys
 from typing import Dict, List, Optional
 
 from .._base import processes
@@ -32,8 +31,7 @@ def inspect(pid: int, as_json: bool) -> None:
         print(json.dumps({"processes": [_as_data(rank, by_pid) for rank in found]}, indent=2))
         return
     texts = ("\n".join(map(_printable, _as_lines(rank, by_pid))) for rank in found)
-    sys.stdout.buffer.write("\n\n".join(texts).encode(sys.stdout.encoding, "backslashreplace"))
-    print()
+    print("\n\n".join(texts))
 
 
 def _as_data(rank: ranks.Rank, by_pid: Dict[int, Stack]) -> Dict[str, object]:

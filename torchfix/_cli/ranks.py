@@ -37,7 +37,7 @@ def ask(pid: int) -> Tuple[List[Rank], Dict[int, Stack]]:
 
 def _find(pid: int) -> List["_Process"]:
     if "SigCgt" not in processes.details(os.getpid()):
-        raise CannotAsk("inspect needs Linux's /proc.")
+        raise CannotAsk("inspect is not available here: it needs Linux's /proc.")
     if processes.details(pid).get("Tgid") != str(pid):
         raise CannotAsk(f"there is no process {pid}.")
     found, obstacles = [], []
@@ -149,11 +149,11 @@ def _links(pid: int) -> Dict[str, str]:
 
 def _open(links: Dict[str, str], target: str) -> status.File:
     """The job may have given that number to a file of its own by now, which we must not open."""
-    handle = status.File(os.open(links[target], os.O_PATH), "")
+    handle = status.File(os.open(links[target], os.O_PATH))
     path = f"{processes.PROC}/self/fd/{handle.descriptor}"
     if os.readlink(path) != target:
         raise FileNotFoundError(target)
-    return status.File(os.open(path, os.O_RDWR | os.O_NONBLOCK), "")
+    return status.File(os.open(path, os.O_RDWR | os.O_NONBLOCK))
 
 
 def _status_files(links: Dict[str, str]) -> List[Tuple[status.Header, status.Rows]]:

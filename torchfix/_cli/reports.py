@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Dict, List, Optional
 
 from .. import _patching, _status
+from .._base import system
 from . import hook
 
 if TYPE_CHECKING:
@@ -25,6 +26,8 @@ class _Facts(_status.Status):
 
 def _paint(text: str, good: bool, width: int = 0) -> str:
     plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    # Of Windows's consoles, only its Terminal is sure to understand these sequences.
+    plain = plain or (os.name == "nt" and "WT_SESSION" not in os.environ)
     if plain or not sys.stdout.isatty():
         return text.ljust(width)
     return f"\x1b[{32 if good else 31}m{text}\x1b[0m" + " " * (width - len(text))
@@ -85,7 +88,7 @@ def status(as_json: bool, clash: Optional[str]) -> int:
 def _limits() -> Dict[str, Optional[int]]:
     limits: Dict[str, Optional[int]] = {"dev_shm_bytes": None, "open_files": None}
     with suppress(OSError):
-        limits["dev_shm_bytes"] = shutil.disk_usage("/dev/shm").total
+        limits["dev_shm_bytes"] = shutil.disk_usage(system.SHARED_MEMORY).total
     if hasattr(os, "sysconf"):
         limits["open_files"] = os.sysconf("SC_OPEN_MAX")
     return limits
@@ -95,8 +98,6 @@ def doctor(as_json: bool, clash: Optional[str]) -> int:
     facts = _collect(clash, "torch")
     torch = facts["frameworks"]["torch"]
     problem = clash or (None if torch["version"] else f"torch: {torch['reason']}")
-    if not problem and not hasattr(os, "fork"):
-        problem = "the experiments need POSIX process groups"
     results, limits = [], _limits()
     if not problem:
         from .._doctor import experiments
@@ -105,7 +106,8 @@ def doctor(as_json: bool, clash: Optional[str]) -> int:
             print(f"torch {torch['version']}, Python {facts['python']}")
             size = limits["dev_shm_bytes"]
             mount = "none" if size is None else f"{size / 2**20:.0f} MiB" if size else "no limit"
-            print(f"/dev/shm: {mount}. Limit on open files: {limits['open_files']}")
+            if limits["open_files"] is not None:
+                print(f"/dev/shm: {mount}. Limit on open files: {limits['open_files']}")
             for name, fix in facts["fixes"].items():
                 if not fix["on"]:
                     print(f"fix {name} is off: {fix['reason']}")

@@ -2,10 +2,12 @@
 
 import os
 import shutil
-import signal
 import sys
+import sysconfig
 from contextlib import suppress
 from typing import List
+
+from .._base import system
 
 _PYTHON_FILES = (".py", ".pyw", ".pyc", ".pyz", ".zip")
 
@@ -15,23 +17,15 @@ def run(argv: List[str]) -> int:
     boot = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")]))
     os.environ["_TORCHFIX_RUN"] = str(sys.version_info[1])  # for boot/, and for _torchfix_run.pth
-    command = _command(argv)
-    if os.name != "posix":  # there, exec returns to the shell before the program has ended
-        import subprocess
-
-        signal.signal(signal.SIGINT, lambda *_: None)
-        return subprocess.call(command)
-    # Python ignores these two, and a shell script's pipelines would inherit that.
-    for signum in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(signum, signal.SIG_DFL)
-    os.execv(command[0], command)  # the program takes our pid, so signals and its status pass
+    return system.become(_command(argv))
 
 
 def _command(argv: List[str]) -> List[str]:
     name = argv[0]
     if os.path.exists(name):
         return [sys.executable, *argv] if _is_for_our_python(name) else argv
-    beside_python = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
+    folders = os.path.dirname(sys.executable), sysconfig.get_path("scripts")  # two on Windows
+    beside_python = os.pathsep.join([*folders, os.environ.get("PATH", "")])
     program = not name.startswith("-") and shutil.which(name, path=beside_python)
     return [program, *argv[1:]] if program else [sys.executable, *argv]
 
@@ -44,7 +38,8 @@ def _is_for_our_python(path: str) -> bool:
     with suppress(OSError), open(path, "rb") as file:
         head = file.read(256)
     if not head.startswith(b"#!"):
-        return not path.endswith(".sh") and (b"\0" not in head or head.startswith(b"PK"))
+        is_shell = path.lower().endswith((".sh", ".bat", ".cmd"))
+        return not is_shell and (b"\0" not in head or head.startswith(b"PK"))
     line = os.fsdecode(head[2:].partition(b"\n")[0]).strip()
     is_beside = os.path.dirname(line.partition(" ")[0]) == os.path.dirname(os.path.abspath(path))
     return "python" in line and not is_beside

@@ -1,15 +1,15 @@
 """The doctor's experiments. Each is a script as its author would write it, and a check of it."""
 
 import os
-import resource
 import signal
 import time
 from contextlib import closing
 from typing import Callable, Iterator
 
+from .._base import system
 from .._base.protocols import TypedDict
 from . import parts
-from .harness import Failed, Job, Launcher, require
+from .harness import KILL, Failed, Job, launcher, require
 from .parts import Samples, index_of, loader, say
 
 PROMPT = 3.0  # This many seconds tell a stall from none, with room for a busy machine.
@@ -45,7 +45,7 @@ def resume(job: Job) -> None:
 
 
 def checkpoint_on_sigterm() -> None:
-    signal.signal(signal.SIGTERM, lambda signum, frame: say("handler", os.getpid()))
+    signal.signal(system.TERM, lambda signum, frame: say("handler", os.getpid()))
     for step, _ in enumerate(loader(Samples(20))):
         if step == 4:
             say("ready")
@@ -56,7 +56,7 @@ def checkpoint_on_sigterm() -> None:
 
 def sigterm(job: Job) -> None:
     job.wait_for("ready")
-    job.signal_group(signal.SIGTERM)
+    job.signal_group(system.TERM)
     job.allow()
     job.wait_for("saved", limit=PROMPT)
     require(job.said("handler") == [str(job.pid)], "the handler did not run once, in main")
@@ -92,7 +92,7 @@ def leave(job: Job) -> None:
 
 def orphans(job: Job) -> None:
     job.wait_for("busy", 2)
-    os.kill(job.pid, signal.SIGKILL)
+    os.kill(job.pid, KILL)
     job.workers_gone(PROMPT / 2)
 
 
@@ -115,15 +115,18 @@ def lose_a_worker() -> None:
 def dead_worker(job: Job) -> None:
     job.wait_for("ready")
     victim = job.workers[0]
-    os.kill(victim, signal.SIGKILL)
+    os.kill(victim, KILL)
     job.allow()
     message = job.wait_for("error", limit=PROMPT)
     require(message != "stray", "the error was thrown into the training step")
-    require(f"(pid {victim}) is killed by signal" in message, "the error names no cause")
+    cause = "is killed by signal" if os.name == "posix" else "exited unexpectedly with exit code"
+    require(f"(pid {victim}) {cause}" in message, "the error names no cause")
     job.finish()
 
 
 def keep_every_batch() -> None:
+    import resource
+
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
     kept = list(loader(Samples(400), timeout=PROMPT))
     files = [os.open(os.devnull, os.O_RDONLY) for _ in range(25)]
@@ -138,7 +141,7 @@ def kept_batches(job: Job) -> None:
 EXPERIMENTS = (
     ("Ctrl-C ends workers stuck in native code", wait_on_native_code, ctrl_c),
     ("A caught Ctrl-C loses no batch", catch_and_go_on, resume),
-    ("SIGTERM leaves time for a checkpoint", checkpoint_on_sigterm, sigterm),
+    (f"{system.TERM.name} leaves time for a checkpoint", checkpoint_on_sigterm, sigterm),
     ("`break` waits for one sample, not the batch", leave_early, leave),
     ("Workers die with a killed parent", wait_on_native_code, orphans),
     ("A dead worker is one clear error", lose_a_worker, dead_worker),
@@ -159,14 +162,16 @@ class Result(TypedDict):
 
 
 def run_all() -> Iterator[Result]:
-    with closing(Launcher([__name__])) as launch:
+    with closing(launcher([__name__])) as launch:
         for title, script, check in EXPERIMENTS:
-            yield {
-                "name": check.__name__.replace("leave", "break"),
-                "title": title,
-                "stock": _judge(launch(script, TORCHFIX_DISABLE="1"), check),
-                "patched": _judge(launch(script), check),
-            }
+            if check is kept_batches and os.name != "posix":  # Windows has no such limit.
+                continue
+            try:
+                stock = _judge(launch(script, TORCHFIX_DISABLE="1"), check)
+            except NotImplementedError:  # The system cannot send that signal.
+                continue
+            name, patched = check.__name__.replace("leave", "break"), _judge(launch(script), check)
+            yield {"name": name, "title": title, "stock": stock, "patched": patched}
 
 
 def _judge(job: Job, check: Callable[[Job], None]) -> Verdict:

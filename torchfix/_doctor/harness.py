@@ -1,20 +1,25 @@
-"""Start a job in a process session of its own, signal it, and watch it from outside."""
+"""Start a job in a session of its own, signal it, and watch it from outside."""
 
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Callable, Dict, List, Optional, Sequence
 
 from .._base import processes
 from .zygote import Order
 
+if sys.platform == "win32":
+    from . import windows as host
+else:
+    from . import posix as host
+
+KILL, is_running, block_with_the_gil = host.KILL, host.is_running, host.block_with_the_gil
+TICK = 0.002 if os.name == "posix" else 0.03  # Under Wine, each look at a file takes a while.
 NOISE = ("Exception ignored", "Exception in thread", "Fatal Python error", "leaked")
 
 
@@ -27,25 +32,17 @@ def require(condition: object, complaint: str) -> None:
         raise Failed(complaint)
 
 
-def is_running(pid: int) -> bool:
-    if os.path.isdir(processes.PROC):
-        return processes.state(pid) not in ("", "Z", "X")
-    with suppress(OSError):
-        os.kill(pid, 0)
-        return True
-    return False
-
-
 class Job:
     """A running job. It reports through lines on its standard output."""
 
-    patience = 30.0  # seconds after which a step counts as a hang
+    # The seconds after which a step counts as a hang. Without fork, each process imports torch.
+    patience = 30.0 if sys.platform == "linux" else 120.0
 
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="job"))
         for name in ("out", "err"):
             (self.folder / name).touch()
-        self.pid = 0
+        self.pid, self._session = 0, host.Session()
         self._process: Optional["subprocess.Popen[bytes]"] = None
 
     def execute(self, command: Sequence[str], env: Dict[str, str]) -> "Job":
@@ -58,32 +55,31 @@ class Job:
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=err,
-                start_new_session=True,
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+                **host.POPEN_OPTIONS,
             )
-        self.pid = self._process.pid
+        self.set_main(self._process.pid)
         return self
+
+    def set_main(self, pid: int) -> None:
+        self.pid = pid
+        self._session.add(pid)
 
     def __enter__(self) -> "Job":
         return self
 
     def __exit__(self, *error: object) -> None:
-        for pid in self.processes():
-            processes.send(pid, signal.SIGKILL)
-        if self.pid and self.status is None:
-            with suppress(OSError):
-                os.killpg(self.pid, signal.SIGKILL)
+        self._session.close()
         if self._process is not None:
             self._process.wait()
         shutil.rmtree(str(self.folder), ignore_errors=True)
 
     @property
     def stdout(self) -> str:
-        return processes.read(str(self.folder / "out"))
+        return processes.read(str(self.folder / "out")).replace(os.linesep, "\n")
 
     @property
     def stderr(self) -> str:
-        return processes.read(str(self.folder / "err"))
+        return processes.read(str(self.folder / "err")).replace(os.linesep, "\n")
 
     @property
     def last_error(self) -> str:
@@ -108,7 +104,7 @@ class Job:
         start, limit = time.monotonic(), limit or self.patience
         while not condition():
             require(time.monotonic() - start < limit, f"no {what} within {limit:g} s")
-            time.sleep(0.002)
+            time.sleep(TICK)
         return time.monotonic() - start
 
     def wait_for(self, word: str, times: int = 1, limit: float = 0) -> str:
@@ -120,13 +116,11 @@ class Job:
         (self.folder / gate).touch()
 
     def signal_group(self, signum: int) -> None:
-        os.killpg(self.pid, signum)
+        self._session.send(signum)
 
     def processes(self) -> List[int]:
         """The live processes of the job's session."""
-        names = os.listdir(processes.PROC) if os.path.isdir(processes.PROC) else []
-        stats = ((int(name), processes.stat(int(name))) for name in names if name.isdigit())
-        return [pid for pid, s in stats if s and int(s[3]) == self.pid > 0 and s[0] not in "ZX"]
+        return self._session.processes()
 
     def workers_gone(self, limit: float = 0) -> float:
         pids = self.workers
@@ -146,12 +140,45 @@ class Job:
             require(noise not in text, f"'{noise}' on stderr")
 
     def finish_interrupted(self, limit: float = 0) -> None:
-        self.finish((1, -signal.SIGINT), tracebacks=1, limit=limit)  # 1 before Python 3.8
+        self.finish((1, host.INTERRUPTED), tracebacks=1, limit=limit)  # 1 before Python 3.8
         require(self.last_error == "KeyboardInterrupt", f"ended with {self.last_error}")
 
 
 class Launcher:
-    """Runs module-level functions as jobs, each in a fork of one preloaded interpreter."""
+    """Runs module-level functions as jobs, each in a new interpreter."""
+
+    def __call__(
+        self, function: Callable[..., object], *args: object, start_method: str = "", **env: str
+    ) -> Job:
+        job = Job()
+        disabled = os.environ.get("TORCHFIX_DISABLE", "")
+        order: Order = {
+            "module": function.__module__,
+            "function": function.__name__,
+            "args": args,
+            "start_method": start_method,
+            "folder": str(job.folder),
+            "env": {"TMPDIR": str(job.folder), "TORCHFIX_DISABLE": disabled, **env},
+        }
+        self._start(job, order)
+        job.set_main(int(job.wait_for("main")))  # On Windows, a venv's python.exe is its parent.
+        return job
+
+    def _start(self, job: Job, order: Order) -> None:
+        script = f"from torchfix._doctor import zygote; zygote.run({json.dumps(order)!r})"
+        job.execute([sys.executable, "-c", script], {"PYTHONPATH": _search_path(), **order["env"]})
+
+    def close(self) -> None:
+        pass
+
+
+def launcher(preload: Sequence[str]) -> Launcher:
+    """Windows has no fork, and on macOS one is not safe after those imports."""
+    return _ForkingLauncher(preload) if sys.platform == "linux" else Launcher()
+
+
+class _ForkingLauncher(Launcher):
+    """Each job is a fork of one preloaded interpreter."""
 
     def __init__(self, preload: Sequence[str]) -> None:
         script = f"from torchfix._doctor import zygote; zygote.serve(*{list(preload)!r})"
@@ -168,23 +195,9 @@ class Launcher:
             self.close()
             raise Failed(f"importing {', '.join(preload)} failed")
 
-    def __call__(
-        self, function: Callable[..., object], *args: object, start_method: str = "", **env: str
-    ) -> Job:
-        job = Job()
-        disabled = os.environ.get("TORCHFIX_DISABLE", "")
-        order: Order = {
-            "module": function.__module__,
-            "function": function.__name__,
-            "args": args,
-            "start_method": start_method,
-            "folder": str(job.folder),
-            "env": {"TMPDIR": str(job.folder), "TORCHFIX_DISABLE": disabled, **env},
-        }
+    def _start(self, job: Job, order: Order) -> None:
         self._orders.write(json.dumps(order).encode() + b"\n")
         self._orders.flush()
-        job.pid = int(job.wait_for("main"))
-        return job
 
     def close(self) -> None:
         self._orders.close()

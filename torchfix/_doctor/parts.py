@@ -12,6 +12,8 @@ from typing import Any, Callable
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from .harness import TICK, block_with_the_gil
+
 # torch imports this when it sends its first tensor, which takes each worker seconds in 2.2 to 2.4.
 with suppress(ImportError):
     importlib.import_module("torch.nested._internal.nested_tensor")
@@ -28,7 +30,7 @@ def announce(worker_id: int) -> None:
 def wait_for(gate: str = "go") -> None:
     """Until the watcher calls `Job.allow`."""
     while not os.path.exists(gate):
-        time.sleep(0.005)
+        time.sleep(TICK)
 
 
 def quick(index: int) -> None:
@@ -43,10 +45,7 @@ def blocked(index: int) -> None:
 def blocked_in_native_code(index: int) -> None:
     """Never returns to Python, holds the GIL, and is deaf to SIGTERM, as some decoders are."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
-    libc.pthread_mutex_lock(mutex)
-    say("busy", os.getpid())
-    libc.pthread_mutex_lock(mutex)
+    block_with_the_gil(lambda: say("busy", os.getpid()))
 
 
 class Samples(Dataset):  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""A process that imports torch once and forks each job, which saves seconds a job."""
+"""The start of a job, and a process that imports torch once and forks jobs, to save seconds."""
 
 import gc
 import importlib
@@ -34,7 +34,8 @@ def serve(*preload: str) -> None:
         if os.fork() == 0:
             order: Order = json.loads(line)
             if os.fork() == 0:
-                return _become(order)  # It goes on through the interpreter's ordinary exit.
+                _detach(order["folder"])
+                return run(line)  # It goes on through the interpreter's ordinary exit.
             status = os.wait()[1]
             with suppress(OSError), open(os.path.join(order["folder"], "out"), "a") as out:
                 print("\nstatus", os.WEXITSTATUS(status) or -os.WTERMSIG(status), file=out)
@@ -42,12 +43,16 @@ def serve(*preload: str) -> None:
     os._exit(0)
 
 
-def _become(order: Order) -> None:
+def _detach(folder: str) -> None:
     os.setsid()
-    os.chdir(order["folder"])
+    os.chdir(folder)
     for number, name in enumerate((os.devnull, "out", "err")):
         with open(name, "ab" if number else "rb") as file:
             os.dup2(file.fileno(), number)
+
+
+def run(text: str) -> None:
+    order: Order = json.loads(text)
     os.write(1, f"main {os.getpid()}\n".encode())
     os.environ.update(order["env"])
     importlib.import_module("tempfile").tempdir = None  # type: ignore[attr-defined]

@@ -7,10 +7,9 @@ import os
 import threading
 import weakref
 from contextlib import suppress
-from multiprocessing import Pipe
 from typing import Callable, List, Optional, Tuple
 
-from .._base import clock, processes
+from .._base import clock, processes, system
 from .._base.config import Config
 from .._base.wakeup import LockWakeup, PipeWakeup
 from .._channel import requests
@@ -75,7 +74,7 @@ class WorkerGroup:
         self.header = self._status_file.header
         self.requests = requests.pipe() if config.fixes.stall_report else None
         self.header.pipe = requests.inode(self.requests)
-        ends = Pipe()
+        ends = system.pipe()
         self.stopping = PipeWakeup(*ends)  # Nobody reads this one, so it stays readable for good.
         self.supervisor_wakeup = PipeWakeup(*reversed(ends))
 

@@ -58,7 +58,8 @@ def maker(row: table.Row) -> Callable[[Site], object]:
 
 def _rows(when: str, layout: Layout) -> Iterator[Tuple[table.Row, str]]:
     for row in table.ROWS:
-        if row.when == when and (layout.name.startswith(row.only) or row.only == os.name):
+        is_meant = layout.name.startswith(row.only) or row.only in (os.name, sys.platform)
+        if row.when == when and is_meant:
             parts = [_fill(part, layout) for part in row.name.split(".")]
             if all(parts):
                 yield row, ".".join(filter(None, parts))

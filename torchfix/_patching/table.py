@@ -15,7 +15,7 @@ class Row:
         # This function makes the replacement from a `Site`, or gives None to leave the name alone.
         # For the last two kinds of row, it puts the replacement in itself.
         self.made_by = made_by
-        self.only = only  # "posix", or how the name of the layout begins
+        self.only = only  # an `os.name`, a `sys.platform`, or how the name of the layout begins
 
 
 # fmt: off
@@ -54,14 +54,15 @@ ROWS = (
     Row(LOAD, "multiprocessing.util:spawnv_passfds", "_caller.spawning:spawn",
         "Starts a worker with the job's signals blocked. Its pickle's write fails if it dies.",
         only="posix"),
+    Row(LOAD, "_winapi:CreateProcess", "_caller.spawning:create",
+        "Ties a worker's life to this process's. Its pickle's write ends if it dies.", only="nt"),
     Row(LOAD, "multiprocessing.spawn:get_preparation_data", "_caller.spawning:prepare",
-        "Has that worker install our handlers, and unblock them, before it imports the program.",
-        only="posix"),
+        "Has that worker install our handlers, and unblock them, before it imports the program."),
     Row(LOAD, "multiprocessing.forkserver:connect_to_new_process", "_caller.spawning:connect",
         "Gives workers a fork server that survives the job's signals.", only="posix"),
     Row(LOAD, "multiprocessing.reduction:DupFd", "_channel.descriptors:wrap_duplicate",
         "Collects the descriptors of a task or a batch. A spawned worker gets it too.",
-        only="posix"),
+        only="linux"),
     Row(LOAD, "multiprocessing.reduction:ForkingPickler.__init__", "_channel.reducers:wrap_pickler",
         "Adds our reducers of tensors and errors, while we pickle. A spawned worker gets it too."),
 
@@ -84,6 +85,8 @@ ROWS = (
         "Tell a dataset's watchdog from a signal to the job."),
     Row(WORKER, "os:fork", "_base.signals:at_fork",
         "Gives a dataset's forked child stock's handlers. From Python 3.7 a fork hook does that."),
+    Row(WORKER, "_winapi:WaitForMultipleObjects", "_base.system:restart_calls",
+        "A dataset's wait on a pipe goes on after a Ctrl-C.", only="nt"),
     Row(WORKER, "sys:unraisablehook", "_worker.handlers:take_over",
         "Asks for another try if the worker was told to unwind inside a callback."),
     Row(WORKER, "_set_worker_signal_handlers", "_worker.handlers:take_over",

@@ -2,7 +2,7 @@
 
 from typing import List, NamedTuple, Optional, Tuple
 
-from .._base import signals
+from .._base import signals, system
 from .._channel import status
 from . import stacks
 from .facts import Worker
@@ -20,6 +20,11 @@ class Death(NamedTuple):
             return self.order
         return -self.exit_code if self.exit_code and self.exit_code < 0 else None
 
+    @property
+    def is_exception(self) -> bool:
+        """Whether the exit code is that of a Windows exception, such as an access violation."""
+        return (self.exit_code or 0) >= 0x80000000
+
 
 class Evidence(NamedTuple):
     method: str = "fork"
@@ -33,9 +38,10 @@ class Evidence(NamedTuple):
 def headline(death: Death) -> str:
     """Programs match both of torch's texts, so both are here whole."""
     if death.signum:
-        how = f"is killed by signal: {signals.describe(death.signum)}"
+        how = f"is killed by signal: {system.describe(death.signum)}"
     elif death.exit_code is not None:
         how = f"exited unexpectedly with exit code {death.exit_code}"
+        how += f" (0x{death.exit_code:X})" if death.is_exception else ""
     elif death.has_started:
         how = "exited unexpectedly, and something else took its exit status"
     else:
@@ -59,7 +65,9 @@ def _doing(worker: Worker) -> str:
 
 
 def _cause(death: Death, worker: Worker, evidence: Evidence) -> List[str]:
-    _, has_crashed, last_words = evidence.dump.rpartition("Fatal Python error")
+    # On Windows faulthandler also writes of exceptions that native code goes on to handle.
+    heading = "Windows fatal exception" if death.is_exception else "Fatal Python error"
+    _, has_crashed, last_words = evidence.dump.rpartition(heading)
     stack = stacks.parse(last_words, has_crashed=True)
     crash = ["  Its Python stack:", *stacks.render(stack)] if has_crashed else []
     signum, method = death.signum, evidence.method

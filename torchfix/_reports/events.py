@@ -5,13 +5,14 @@ from contextlib import suppress
 from threading import main_thread
 from typing import List, Optional, Sequence
 
-from .._base import clock, frames
+from .._base import clock, frames, system
 from .._channel import requests
 from .._group.group import Call, WorkerGroup
 from .._group.handle import WorkerHandle
 from . import death, gather, loaders, log, stacks, stall
 
 LONG_WAIT = 5.0  # After a wait this long, a Ctrl-C or a SIGTERM says where the worker was.
+_TERM = system.TERM.name
 
 
 def is_long(group: WorkerGroup, waited: float) -> bool:
@@ -46,7 +47,7 @@ def on_sigterm(group: WorkerGroup) -> None:
     waited = call.waited if is_waiting else clock.now() - call.began_at
     if is_long(group, waited):
         lines = _describe(group, patience=0.2, call=None if is_waiting else call)
-        _report("sigterm", f"DataLoader had waited {_span(waited)} at SIGTERM.", lines, waited)
+        _report("sigterm", f"DataLoader had waited {_span(waited)} at {_TERM}.", lines, waited)
         call.has_sigterm_report = True
 
 
@@ -58,7 +59,7 @@ def on_timeout(group: WorkerGroup, error: BaseException, waited: float) -> None:
 
 def sigterm_error(group: WorkerGroup, waited: float) -> RuntimeError:
     error = RuntimeError(
-        f"DataLoader has waited {_span(waited)} for a batch since SIGTERM. This error gives the "
+        f"DataLoader has waited {_span(waited)} for a batch since {_TERM}. This error gives the "
         "program time to save; the iterator can go on."
     )
     _explain(group, error, waited)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Dict, List, Optional, Sequence
 
-from .._base import frames, naming, processes
+from .._base import frames, naming, processes, system
 from .._base.deferral import deferral
 from .._channel import control, files, status
 from .._group.group import Call, WorkerGroup
@@ -35,7 +35,7 @@ def _indices(group: WorkerGroup, task: object) -> List[object]:
 def evidence(group: WorkerGroup, dead: WorkerHandle) -> Evidence:
     usage = None
     with suppress(OSError):
-        usage = shutil.disk_usage("/dev/shm")
+        usage = shutil.disk_usage(system.SHARED_MEMORY)
     kills, config = (group.oom_kills, processes.oom_kills()), group.config
     evidence = Evidence(config.method, config.is_method_by_setting, _dump(dead), kills, usage)
     return evidence._replace(

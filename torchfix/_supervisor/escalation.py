@@ -1,9 +1,10 @@
 """How a worker that has to go is made to go. `Escalation.advance` has the stages in order."""
 
+import os
 from contextlib import suppress
 from typing import Dict, List, Optional
 
-from .._base import clock, processes, signals
+from .._base import clock, processes, system
 from .._channel import control, status
 from .._group.group import WorkerGroup
 from .._group.handle import WorkerHandle
@@ -95,9 +96,9 @@ class Escalation:
 
 def _nudge(worker: WorkerHandle) -> None:
     if worker.status.state < status.LEAVING:
-        if signals.NUDGE:
-            processes.send(worker.pid, signals.NUDGE)
-        else:
+        if os.name == "posix":
+            processes.send(worker.pid, system.NUDGE)
+        else:  # There, only a thread of its own can signal a process.
             worker.ask(control.ASK_UNWIND)
 
 
@@ -110,5 +111,5 @@ def _is_overdue(worker: WorkerHandle, stop: _Stop, now: float) -> bool:
         return now - stop.unwound_at >= TO_CLEAN_UP
     if state == status.LEAVING:
         return now - stop.ordered_at >= TO_CLEAN_UP
-    is_busy = processes.state(worker.pid) in ("R", "D")
+    is_busy = processes.state(worker.pid) in ("R", "D", "")  # Without /proc, it may be.
     return now - stop.ordered_at >= (TO_ANSWER_IF_BUSY if is_busy else TO_ANSWER)

@@ -3,7 +3,7 @@
 import signal
 from typing import Dict, Tuple
 
-from .._base import signals
+from .._base import system
 from .._base.deferral import deferral
 from .._channel import control, status
 from .._group.group import WorkerGroup
@@ -32,7 +32,7 @@ class SignalReports:
                 signum = report & ~control.CONFIRMED
                 if report == signal.SIGINT:
                     self._on_sigint(worker)
-                elif signum in signals.GROUP and signum != signal.SIGINT:
+                elif signum in system.GROUP and signum != signal.SIGINT:
                     self._on_other(worker, signum, bool(report & control.CONFIRMED))
 
     def _on_sigint(self, worker: WorkerHandle) -> None:
@@ -51,7 +51,7 @@ class SignalReports:
         is_handled = was_handled or deferral.is_handled(signum)
         if not is_confirmed:
             self._was_handled[worker.number, signum] = is_handled
-        if signum == signal.SIGTERM and deferral.is_heeded(signum):
+        if signum == system.TERM and deferral.is_heeded(signum):
             events.on_sigterm(self._group)  # The worker must live until it has given its stack.
             call = self._group.call
             if call and call.sigterm_at and not is_handled:  # This process is about to die of it.
@@ -62,5 +62,5 @@ class SignalReports:
         if follows and not is_handled:
             self._escalation.order(worker, signum)
         may_follow = follows or worker.status.state <= status.INITIALIZING
-        if signum == signal.SIGTERM and is_handled and may_follow and deferral.is_heeded(signum):
+        if signum == system.TERM and is_handled and may_follow and deferral.is_heeded(signum):
             self._lifecycle.hear_sigterm()

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Dict, List, Optional
 
 from .._base import clock, processes, signals, stdlib
+from .._base.protocols import Source
 from .._group.group import WorkerGroup
 from .._group.handle import WorkerHandle
 from .._group.lifecycle import Phase
@@ -28,7 +29,7 @@ class Supervisor:
         self._escalation = Escalation(group)
         self._signals = SignalReports(group, self._escalation)
         self._clock = StallClock(group.config.stall, gather.is_paused)
-        self._hung_up_at: Dict[processes.Source, float] = {}
+        self._hung_up_at: Dict[Source, float] = {}
         self._has_named_semaphores = group.config.method != "fork"
         self._thread: Optional[threading.Thread] = None
         self._is_pausing = False
@@ -108,7 +109,7 @@ class Supervisor:
         is_stopping = group.lifecycle.is_stop_requested
         # With that fix off, torch's SIGCHLD handler has to find a dead worker not yet reaped.
         may_reap = group.config.fixes.dead_worker or is_stopping
-        sources: Dict[processes.Source, WorkerHandle] = {w.control: w for w in live}
+        sources: Dict[Source, WorkerHandle] = {w.control: w for w in live}
         sources.update({w.popen.sentinel: w for w in live if w.popen})
         is_escalating = is_stopping or any(worker.status.order for worker in live)
         seconds = REPEAT if is_escalating else self._clock.interval()

@@ -16,6 +16,8 @@ from typing import Iterator, Optional
 
 
 def obstacle() -> Optional[str]:
+    if not hasattr(os, "fork"):
+        return "workers are never forked here, so they inherit nothing"
     return None if hasattr(gc, "freeze") else "it needs gc.freeze, which came with Python 3.7"
 
 

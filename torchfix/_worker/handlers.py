@@ -22,7 +22,7 @@ from functools import partial
 from types import FrameType
 from typing import Callable, Dict, Iterable, List, Optional, Set, Tuple
 
-from .._base import frames, signals, stdlib
+from .._base import frames, signals, stdlib, system
 from .._base.signals import Handler
 from .._channel import control, status
 from .._channel.link import Link
@@ -60,14 +60,14 @@ def install(
         atexit.register(_before_finalization)
         own_signals.watch(senders or own_signals.find(), _before_own_signal)
     _pid = os.getpid()
-    for signum in signals.GROUP:
+    for signum in system.GROUP:
         handler = _signal.getsignal(signum)
         # Subprocesses inherit an ignored signal, and a native handler may be faulthandler's.
-        stays = not (callable(handler) or signals.has_default_action(signum))
+        stays = not (callable(handler) or system.has_default_action(signum))
         stays |= is_dataset is not None and is_dataset(getattr(handler, "__self__", None))
         if signum == signal.SIGTERM or not stays:  # Stock replaces any handler for SIGTERM.
             _replace(signum, _on_group_signal)
-    signals.mask(unblock, block=False)
+    system.sigmask(unblock, block=False)
 
 
 def connect(link: Link, words: Status) -> None:
@@ -89,11 +89,11 @@ def take_over(link: Link) -> None:
     if link.config.layout.native_handlers:
         module, name = link.config.layout.native_handlers
         getattr(importlib.import_module(module), name)()
-        if link.config.fixes.worker:
+        if link.config.fixes.worker and signal.SIGTERM in system.GROUP:
             _replace(signal.SIGTERM, _on_group_signal)
         setattr(sys.modules[module], name, lambda: None)
-    nudge = signals.NUDGE
-    if nudge and (callable(_signal.getsignal(nudge)) or signals.has_default_action(nudge)):
+    nudge = system.NUDGE
+    if callable(_signal.getsignal(nudge)) or system.has_default_action(nudge):
         _replace(nudge, _on_nudge)
     if hasattr(sys, "unraisablehook"):
         sys.unraisablehook = partial(_on_unraisable, sys.unraisablehook)
@@ -102,11 +102,17 @@ def take_over(link: Link) -> None:
 def publish() -> None:
     """Say which signals are still ours, so that `kill` works even while we are in native code."""
     global _published
-    handlers = tuple(map(_signal.getsignal, signals.GROUP))
+    handlers = tuple(map(_signal.getsignal, system.GROUP))
     if handlers != _published:
         _published = handlers
-        ours = (s for s, handler in zip(signals.GROUP, handlers) if handler is _on_group_signal)
+        ours = (s for s, handler in zip(system.GROUP, handlers) if handler is _on_group_signal)
         _status.follows = sum(1 << signum for signum in ours)
+
+
+def nudge(main: int) -> None:
+    """From another thread: make the main one read its order, unless the dataset has that signal."""
+    if _signal.getsignal(system.NUDGE) is _on_nudge:
+        system.send_to_thread(main, system.NUDGE)
 
 
 def stop_unwinding() -> None:
@@ -123,11 +129,11 @@ def _replace(signum: int, ours: Handler) -> None:
     elif action[0] != signals.get_action(signum)[0]:  # A native handler had gone in front of ours.
         _replaced[signum] = _replaced[signum][0], action
     if ours is _on_group_signal:
-        signals.restart_calls(signum, True)  # Native code in a sample must not see EINTR.
+        system.restart_calls(signum, True)  # Native code in a sample must not see EINTR.
 
 
 def _before_own_signal(signum: int) -> None:
-    if os.getpid() != _pid or signum not in signals.GROUP:
+    if os.getpid() != _pid or signum not in system.GROUP:
         return
     if signum == signal.SIGINT:
         _status.own_sigints += 1
@@ -137,7 +143,7 @@ def _before_own_signal(signum: int) -> None:
         if signum == signal.SIGTERM or handler is None:
             signals.set_action(signum, action)  # That ends the process, even from native code.
         else:
-            signals.restart_calls(signum, False)
+            system.restart_calls(signum, False)
 
 
 def _on_group_signal(signum: int, frame: Optional[FrameType]) -> None:
@@ -149,7 +155,7 @@ def _on_group_signal(signum: int, frame: Optional[FrameType]) -> None:
         _on_nudge(signum, frame)
     elif stock_handler is not None:
         _own.discard(signum)
-        signals.restart_calls(signum, True)
+        system.restart_calls(signum, True)
         stock_handler(signum, frame)
     elif _link is None:
         _early.append(signum)
@@ -190,12 +196,12 @@ def _on_unraisable(
 def _before_fork() -> None:
     # Python would drop a signal that reaches the new child before `_restore` has run, and would
     # report it as the worker's.
-    _forking.blocked = signals.unblocked(signals.GROUP)
-    signals.mask(_forking.blocked, block=True)
+    _forking.blocked = signals.unblocked(system.GROUP)
+    system.sigmask(_forking.blocked, block=True)
 
 
 def _after_fork() -> None:
-    signals.mask(vars(_forking).pop("blocked", ()), block=False)
+    system.sigmask(vars(_forking).pop("blocked", ()), block=False)
 
 
 def _restore() -> None:
@@ -220,7 +226,7 @@ def _before_finalization() -> None:
     # From Python 3.13 the exit hooks would come after this, and their subprocesses would inherit
     # the ignored signals.
     stdlib.run_exit_hooks()
-    for signum in signals.GROUP:
+    for signum in system.GROUP:
         if _signal.getsignal(signum) is _on_group_signal:
             _signal.signal(signum, _signal.SIG_IGN)
     signal.set_wakeup_fd(-1)

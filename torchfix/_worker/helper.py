@@ -3,7 +3,6 @@
 import _thread
 import faulthandler
 import os
-import signal
 from contextlib import suppress
 from multiprocessing import connection
 from typing import Optional
@@ -12,6 +11,7 @@ from .._base import frames, processes, signals
 from .._channel import control, requests
 from .._channel.link import Link
 from .._channel.status import Status
+from . import handlers
 
 
 def start(link: Link, words: Status) -> None:
@@ -63,6 +63,6 @@ def _serve(
             if control.PING in asked:
                 words.pings += 1
             if control.ASK_UNWIND in asked:
-                signals.send_to_thread(main, signal.SIGINT)
+                handlers.nudge(main)
     if lifelines and connection.wait(lifelines, 1):
         os._exit(1)

@@ -11,8 +11,8 @@ from contextlib import suppress
 from multiprocessing.synchronize import Event
 from typing import Any, Callable, Dict, List, Optional, Sequence
 
-from .._base import clock, processes, stdlib
-from .._channel import descriptors, reducers, status
+from .._base import clock, stdlib, system
+from .._channel import descriptors, framing, reducers, status
 from .._channel.link import Link
 from .._channel.status import Status
 from . import garbage, handlers, helper, samples
@@ -33,9 +33,11 @@ def before_unpickling(link: Link) -> Link:
     if os.name == "posix":
         for end in (link.stopping, link.lifeline, link.control, link.channel):
             os.set_inheritable(end.fileno(), False)
+    if framing.HAS_DESCRIPTORS:
         stdlib.wrap_duplicate(descriptors.collecting)
     stdlib.wrap_pickler(reducers.adding)
     link.channel.setblocking(True)  # The program may have set a default time-out for sockets.
+    link.control.setblocking(False)
     _connect(link)
     _status.state = status.UNPICKLING
     return link
@@ -69,7 +71,7 @@ def _connect(link: Link) -> None:
     _status = link.slot.status()
     if link.config.fixes.worker:
         # The main process does this too, for a spawned worker that is still importing.
-        processes.kill_on_hangup(link.lifeline, os.getpid())
+        system.kill_with_parent(os.getpid(), link.lifeline)
     handlers.connect(link, _status)
 
 

@@ -5,9 +5,9 @@ from contextlib import suppress
 from queue import Empty
 from typing import Any, Callable, List, Optional
 
-from .._base import naming, processes
+from .._base import naming, processes, system
 from .._base.layout import SampleProbe
-from .._base.protocols import Message
+from .._base.protocols import Message, Poll
 from .._channel import status
 from .._channel.failures import Failure
 from .._channel.link import Link
@@ -112,7 +112,7 @@ class Tasks:
         self._results = results
         self._receiver = Receiver(link.channel, link.config.transfer().may_copy)
         self._probe: Optional[SampleProbe] = probe
-        self._poll: Optional[processes.Poll] = None
+        self._poll: Optional[Poll] = None
         self._is_by_sample = False
 
     def empty(self) -> bool:
@@ -146,16 +146,16 @@ class Tasks:
         words.state = status.LOADING
         return message
 
-    def _begin(self) -> processes.Poll:
+    def _begin(self) -> Poll:
         """This waits for `worker_init_fn`, which may change the dataset or bring gevent's poll."""
-        poll = self._poll = processes.poller(self._link.channel, self._link.stopping)
+        poll = self._poll = system.poller(self._link.channel, self._link.stopping)
         probe, self._probe = self._probe, None  # It is dropped because it holds the dataset.
         if probe is not None:
             self._is_by_sample, loops = probe()
             samples.watch_loops(loops, self._status)
         return poll
 
-    def _receive(self, poll: processes.Poll, timeout: Optional[float]) -> Message:
+    def _receive(self, poll: Poll, timeout: Optional[float]) -> Message:
         words = self._status
         while poll(timeout):
             if words.stop or words.order:
