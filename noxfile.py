@@ -6,14 +6,17 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, Dict
+from typing import Any, Callable, Dict, Iterator, List
 from xml.etree import ElementTree
 
 import nox
 
 sys.path.insert(0, str(Path(__file__).parent / "tools"))
 import matrix
+from wine import Wine
 
 nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
@@ -34,28 +37,38 @@ def interpreter(row: str) -> str:
     return str(max(pyenv.glob(f"versions/{version}.*/bin/python"), default=version))
 
 
+def requirements(row: str) -> List[str]:
+    return ["==".join(row.split("-")[:2]), *ROWS[row].get("with", ()), "wrapt", "pytest", "pyyaml"]
+
+
 def install(session: nox.Session, row: str, *packages: str, cache: bool = True) -> None:
-    wanted = [row.replace("-", "=="), *ROWS[row].get("with", ()), "wrapt", "pytest", "pyyaml"]
-    session.install(*wanted, *packages, *(() if cache else ("--no-cache",)))
+    session.install(*requirements(row), *packages, *(() if cache else ("--no-cache",)))
     session.env["PYTHONPATH"] = str(matrix.ROOT)
 
 
-def measure(session: nox.Session, row: str) -> Dict[str, Any]:
-    report = Path(session.create_tmp()) / "tests.xml"
+def measure(row: str, call: Callable[..., object], output: Callable[..., bytes]) -> Dict[str, Any]:
+    """The two functions run the row's Python."""
+    report = Path("build", f"{row}.xml")
     report.unlink(missing_ok=True)
-    chosen = "not frameworks and not slurm" + ("" if ROWS[row].get("ci") else " and not once")
-    session.run("pytest", "-q", "-m", chosen, f"--junitxml={report}", success_codes=[0, 1])
+    is_whole = ROWS[row].get("ci") or ROWS[row].get("wine")
+    chosen = "not frameworks and not slurm" + ("" if is_whole else " and not once")
+    call("-m", "pytest", "-q", "-m", chosen, f"--junitxml={report}")
     suite = next(ElementTree.parse(report).iter("testsuite"))
     total, skipped, *bad = (
         int(suite.attrib[k]) for k in ("tests", "skipped", "failures", "errors")
     )
     result: Dict[str, Any] = {"passed": total - skipped - sum(bad), "failed": sum(bad)}
     if row.startswith("torch"):
-        doctor = [f"{session.bin}/python", "-m", "_torchfix_entry", "doctor", "--json"]
-        found = json.loads(subprocess.run(doctor, stdout=subprocess.PIPE).stdout)
+        found = json.loads(output("-m", "_torchfix_entry", "doctor", "--json"))
         result["doctor"] = "passes" if found["ok"] else "FAILS"
         result["stock_fails"] = [e["name"] for e in found["experiments"] if not e["stock"]["ok"]]
     return {**result, "date": datetime.date.today().isoformat()}
+
+
+def record(session: nox.Session, row: str, result: Dict[str, Any]) -> None:
+    matrix.record(row, result)
+    if result["failed"] or result.get("doctor") == "FAILS":
+        session.error(f"{row}: {result}")
 
 
 def add_sessions(row: str) -> None:
@@ -71,16 +84,18 @@ def add_sessions(row: str) -> None:
     @nox.session(name=f"matrix-{row}", python=python, tags=["matrix"], default=False)
     def verify(session: nox.Session) -> None:
         """Run the tests and the doctor, and record the result. `--drop` frees the disk after."""
+
+        def output(*args: str) -> bytes:
+            return subprocess.run([f"{session.bin}/python", *args], stdout=subprocess.PIPE).stdout
+
         drop = "--drop" in session.posargs
         try:
             install(session, row, "pip", "setuptools", "wheel", cache=not drop)
-            result = measure(session, row)
+            result = measure(row, partial(session.run, "python", success_codes=[0, 1]), output)
         finally:
             if drop:
                 shutil.rmtree(session.virtualenv.location)
-        matrix.record(row, result)
-        if result["failed"] or result.get("doctor") == "FAILS":
-            session.error(f"{row}: {result}")
+        record(session, row, result)
 
     @nox.session(name=f"bench-{row}", python=python, tags=benched, default=False)
     def bench(session: nox.Session) -> None:
@@ -89,8 +104,37 @@ def add_sessions(row: str) -> None:
         session.run("python", "benchmarks/run.py", *session.posargs)
 
 
+def add_wine_sessions(row: str) -> None:
+    folder = matrix.ROOT / ".nox" / row
+
+    @contextmanager
+    def running(drop: bool = False) -> Iterator[Wine]:
+        wine = Wine(folder)
+        wine.build(ROWS[row]["python"], requirements(row))
+        try:
+            yield wine
+        finally:
+            wine.stop()
+            if drop:
+                shutil.rmtree(folder)
+
+    @nox.session(name=f"test-{row}", python=False, default=False)
+    def test(session: nox.Session) -> None:
+        """Run the tests under Wine. Arguments go to pytest."""
+        with running() as wine:
+            if wine.call("-m", "pytest", *session.posargs):
+                session.error("pytest has failed")
+
+    @nox.session(name=f"matrix-{row}", python=False, tags=["matrix"], default=False)
+    def verify(session: nox.Session) -> None:
+        """Run the tests and the doctor under Wine, and record the result."""
+        with running("--drop" in session.posargs) as wine:
+            result = measure(row, wine.call, wine.output)
+        record(session, row, result)
+
+
 for name in ROWS:
-    add_sessions(name)
+    (add_wine_sessions if ROWS[name].get("wine") else add_sessions)(name)
 
 
 @nox.session(python=interpreter(FRAMEWORKS["row"]))
@@ -140,3 +184,5 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
+    windows = map(str, Path("torchfix").glob("*/windows.py"))
+    session.run("mypy", "--platform=win32", "--follow-imports=silent", *windows)

@@ -1,6 +1,5 @@
 """Read compat_matrix.yaml, record results in it, and write every generated file."""
 
-import fcntl
 import json
 import sys
 from pathlib import Path
@@ -22,6 +21,8 @@ def runnable() -> Dict[str, Any]:
 
 
 def record(row: str, result: Dict[str, Any]) -> None:
+    import fcntl  # The tests also import this module on Windows.
+
     with open(str(SOURCE), "r+", encoding="utf-8") as file:
         fcntl.flock(file, fcntl.LOCK_EX)  # rows may run side by side
         text = file.read()
@@ -39,7 +40,7 @@ def layout_of(matrix: Dict[str, Any], row: str) -> str:
     def release(version: str) -> Tuple[int, ...]:
         return tuple(map(int, version.split(".")[:2]))
 
-    package, _, version = row.partition("-")
+    package, version = row.split("-")[:2]
     return next(
         name
         for name, (first, last) in matrix["layouts"].items()
@@ -71,7 +72,8 @@ def _table(matrix: Dict[str, Any]) -> str:
     notes = []
     for name, row in matrix["rows"].items():
         result = (matrix["results"] or {}).get(name)
-        cells = [name.replace("-", " "), row.get("python", ""), layout_of(matrix, name)]
+        title = " ".join(name.split("-")[:2]) + (", under Wine" if row.get("wine") else "")
+        cells = [title, row.get("python", ""), layout_of(matrix, name)]
         if result is None:
             cells += ["**not run**", "", "", ""]
         else:
@@ -87,6 +89,10 @@ def _table(matrix: Dict[str, Any]) -> str:
     return "\n".join([*lines, "", *notes, "", closing, ""])
 
 
+def _conda(python: str) -> str:
+    return f"python-freethreading={python[:-1]}" if python.endswith("t") else f"python={python}"
+
+
 def generate() -> None:
     for path, text in derived().items():
         if path.read_text(encoding="utf-8") != text:
@@ -95,7 +101,8 @@ def generate() -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:] == ["--jobs"]:  # for GitHub Actions
-        print(json.dumps([{"row": n, "python": row["python"]} for n, row in runnable().items()]))
+        native = {name: row for name, row in runnable().items() if not row.get("wine")}
+        print(json.dumps([{"row": n, "conda": _conda(row["python"])} for n, row in native.items()]))
     elif sys.argv[1:] == ["--ci"]:
         print(*(name for name, row in runnable().items() if row.get("ci")))
     else:

@@ -35,9 +35,28 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           environment-name: row
-          create-args: python=${{ matrix.python }}
+          create-args: ${{ matrix.conda }}
       - run: ./dev matrix --drop ${{ matrix.row }}
         shell: bash -el {0}
+
+  platforms:
+    name: ${{ matrix.os }}, torch ${{ matrix.torch }}
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 120 # Each job and each worker imports torch anew.
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - {os: windows-latest, python: "3.10", torch: 1.13.1, numpy: numpy<2}
+          - {os: windows-latest, python: "3.13", torch: 2.14.1, numpy: numpy}
+          - {os: macos-latest, python: "3.13", torch: 2.14.1, numpy: numpy}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: python -m pip install torch==${{ matrix.torch }} "${{ matrix.numpy }}" wrapt pytest pyyaml pip setuptools wheel
+      - run: python -m pytest
 
   frameworks:
     runs-on: ubuntu-latest
