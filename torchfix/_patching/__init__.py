@@ -14,7 +14,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import ModuleType
 
-VERSION = "0.1.0"  # This is here because Meta's linter can overwrite the package's `__init__`.
+VERSION = "0.2.0"  # This is here because Meta's linter can overwrite the package's `__init__`.
 FRAMEWORKS = {
     "torch.utils.data.dataloader": "torch",
     "torchdata.stateful_dataloader.stateful_dataloader": "torchdata",
