@@ -63,7 +63,8 @@ def can_skip_del(kind: Any, gate: Any, shutdown: str) -> bool:
 
 
 def stop_when_dropped(owner: object, supervisor: Supervisor, instead_of_del: bool) -> None:
-    attributes = {name: value for name, value in vars(owner).items() if name not in (_DEL, _GUARD)}
+    former = vars(owner)
+    attributes = {name: value for name, value in former.items() if name not in (_DEL, _GUARD)}
     if instead_of_del:
         attributes[_DEL] = _guard([supervisor], is_last=False).close
     # This guard comes last in the dictionary. So the processes, threads and queues, which have
@@ -71,6 +72,7 @@ def stop_when_dropped(owner: object, supervisor: Supervisor, instead_of_del: boo
     held = [supervisor, state.state_of(owner), *supervisor.group.queues]
     attributes[_GUARD] = _guard(held, is_last=True)
     object.__setattr__(owner, "__dict__", attributes)
+    former.clear()  # Free-threaded Python keeps a replaced dictionary until its next collection.
 
 
 def _guard(held: List[object], is_last: bool) -> _Guard:
