@@ -49,13 +49,15 @@ def test_the_main_processs_garbage_is_left_to_it_and_the_workers_own_is_freed(wh
 
 def collects_by_itself(index):
     own = weakref.ref(Buffer())
-    kept = [[] for _ in range(50000)]
-    return own() is None, len(kept)
+    kept = []
+    while own() is not None and len(kept) < 5000000:  # Free-threaded Python waits for megabytes.
+        kept.append([])
+    return own() is None
 
 
 @job(start_method="fork")
 def test_a_workers_collector_still_starts_by_itself():
-    assert results(collects_by_itself) == [(True, 50000)]
+    assert results(collects_by_itself) == [True]
 
 
 @freezes

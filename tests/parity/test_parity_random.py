@@ -14,7 +14,7 @@ from support import OPTIONS, RELEASE, Iterable, job, parity, workers_of
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader, say
 
-CASES = 16  # for each seed
+CASES = 16 if sys.platform == "linux" else 2  # for each seed; a spawned worker takes seconds
 
 
 def noisy(index, bad, seeded):
@@ -106,7 +106,7 @@ def epoch(batches, way):
     return outcomes, [worker.exitcode for worker in workers], exits
 
 
-@parity(120)
+@parity(300)
 @pytest.mark.parametrize("seed", range(3))
 def test_random_loaders(seed):
     parts.allow_pinning()

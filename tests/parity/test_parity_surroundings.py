@@ -42,6 +42,7 @@ def warns_natively(index):
         ctypes.CDLL(None).write(descriptor, b"libpng warning\n", 15)
 
 
+@posix("a C library that bears a write to a closed descriptor")
 @parity
 @pytest.mark.parametrize("closed", [0, 2])
 def test_a_closed_standard_descriptor(closed):
@@ -109,14 +110,16 @@ SET_UPS = {
     "socket_timeout": lambda: socket.setdefaulttimeout(30),
     "eager_collector": lambda: gc.set_threshold(1),
 }
+MARKS = {
+    "mocked_open": parity(start_method="fork"),  # Stock torch cannot spawn meanwhile.
+    "many_files": [parity, posix("resource limits")],
+    "fatal_sigpipe": [parity, posix("SIGPIPE")],
+    "own_sigurg": [parity, posix("SIGURG")],
+}
 
 
 @pytest.mark.parametrize(
-    "name",
-    [  # Stock torch cannot spawn while `open` is mocked.
-        pytest.param(name, marks=parity(start_method="fork") if name == "mocked_open" else parity)
-        for name in sorted(SET_UPS)
-    ],
+    "name", [pytest.param(name, marks=MARKS.get(name, parity)) for name in sorted(SET_UPS)]
 )
 def test_a_setting_of_the_whole_process(name):
     SET_UPS[name]()

@@ -1,12 +1,13 @@
 """Promise 12, and the four functions."""
 
 import json
+import os
 import sys
 import warnings
 
 import pytest
 import torch
-from support import ITERATOR, all_gone, ctrl_c, indices, job, persistent, take
+from support import ITERATOR, all_gone, ctrl_c, indices, job, persistent, posix, take
 
 import torchfix
 from torchfix._doctor import parts
@@ -38,7 +39,8 @@ assert hasattr(iter(DataLoader([1], num_workers=1, collate_fn=list)), "_torchfix
     ids=["before", "after", "twice", "thread"],
 )
 def test_import_order(execute, code):
-    job = execute(sys.executable, "-c", code + CHECK, TORCHFIX_START_METHOD="fork")
+    method = "fork" if os.name == "posix" else "spawn"
+    job = execute(sys.executable, "-c", code + CHECK, TORCHFIX_START_METHOD=method)
     job.finish(limit=90)
     assert "torchfix" not in job.stderr
 
@@ -96,11 +98,16 @@ def test_status_says_why_a_fix_is_off():
     status = json.loads(json.dumps(torchfix.status()))
     assert status["frameworks"]["torch"]["version"] == str(torch.__version__)
     off = {name: fix["reason"] for name, fix in status["fixes"].items() if not fix["on"]}
-    if sys.version_info < (3, 7):
+    if sys.platform != "linux":
+        assert off.pop("shared_memory") == "it needs Linux"
+    if os.name != "posix":
+        assert "never forked" in off.pop("inherited_garbage")
+    elif sys.version_info < (3, 7):
         assert "3.7" in off.pop("inherited_garbage")
     assert off == dict.fromkeys(["pin_loop", "worker"], "TORCHFIX_DISABLE names it")
 
 
+@posix("torch's handler for SIGCHLD")
 @job(TORCHFIX_DISABLE="dead_worker")
 def test_torchs_own_watch_ends_with_the_workers():
     batches = iter(loader(Samples()))

@@ -26,6 +26,7 @@ from support import (
     indices,
     iterable,
     job,
+    linux,
     posix,
     said,
     until,
@@ -143,12 +144,13 @@ def test_a_handler_that_raises_costs_nothing():
 @job(TORCHFIX_LOG_FILE="no/such/folder", **SOON)
 def test_a_path_that_cannot_be_written_gives_one_warning_at_once():
     records = listen()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", RuntimeWarning)
-        list(loader(Samples(1)))
-        assert len(caught) == 1
-        stall_until(lambda: len(records) == 2)
-    (text,) = [str(each.message) for each in caught]
+    caught = []  # Free-threaded Python's `catch_warnings` misses those of other threads.
+    warnings.showwarning = lambda message, *args, **kwargs: caught.append(str(message))
+    warnings.simplefilter("always", RuntimeWarning)
+    list(loader(Samples(1)))
+    assert len(caught) == 1
+    stall_until(lambda: len(records) == 2)
+    (text,) = caught
     assert re.fullmatch("TORCHFIX_LOG_FILE=.*no/such/folder' cannot be written: No such.*", text)
 
 
@@ -224,6 +226,7 @@ def test_an_error_of_worker_init_fn_is_not_blamed_on_a_sample():
     assert not hasattr(caught.value, "__notes__") and not events()
 
 
+@linux("the stack of a worker that holds the GIL")
 @fix("stall_report")
 @job(TORCHFIX_GRACE_SECONDS="0.3", says=CUT_SHORT)
 def test_a_sample_that_is_cut_short_in_native_code_is_named_with_its_line():

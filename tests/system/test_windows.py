@@ -169,16 +169,6 @@ def test_only_an_exception_that_has_ended_the_worker_is_called_a_crash(action):
 
 @windows
 @job
-def test_the_status_names_what_is_off():
-    off = {name: fix["reason"] for name, fix in torchfix.status()["fixes"].items() if not fix["on"]}
-    assert off == {
-        "shared_memory": "it needs Linux",
-        "inherited_garbage": "workers are never forked here, so they inherit nothing",
-    }
-
-
-@windows
-@job
 def test_the_status_file_goes_with_the_iterator():
     before = set(os.listdir(system.SCRATCH))
     batches = iter(loader(Samples(), num_workers=1))
