@@ -7,7 +7,7 @@ import threading
 import weakref
 
 import pytest
-from support import fix, job, results
+from support import fix, job, posix, results
 
 import torchfix
 
@@ -83,6 +83,7 @@ def test_a_process_that_another_thread_forks_meanwhile_is_left_alone():
     assert statuses == [0]
 
 
+@posix("fork")
 @job
 def test_the_status_says_what_an_old_python_lacks():
     state = torchfix.status()["fixes"]["inherited_garbage"]

@@ -17,9 +17,7 @@ import torchfix
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader
 
-pytestmark = linux("the fix shared_memory")
-
-pytestmark = pytest.mark.usefixtures("can_mount")
+pytestmark = [linux("the fix shared_memory"), pytest.mark.usefixtures("can_mount")]
 MB = 1 << 18  # floats
 
 
