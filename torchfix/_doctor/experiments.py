@@ -1,5 +1,6 @@
 """The doctor's experiments. Each is a script as its author would write it, and a check of it."""
 
+import multiprocessing
 import os
 import signal
 import time
@@ -128,7 +129,9 @@ def keep_every_batch() -> None:
     import resource
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-    kept = list(loader(Samples(400), timeout=PROMPT))
+    # Stock torch may hang. The time-out also counts the imports of a worker that is not forked.
+    is_forked = multiprocessing.get_start_method() == "fork"
+    kept = list(loader(Samples(400), timeout=PROMPT if is_forked else 0.8 * Job.patience))
     files = [os.open(os.devnull, os.O_RDONLY) for _ in range(25)]
     say("kept", list(map(index_of, kept)) == list(range(400)), len(files))
 
