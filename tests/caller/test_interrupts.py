@@ -157,7 +157,8 @@ def fails(index):
 @pytest.mark.parametrize(
     "kind",
     [
-        pytest.param("interrupt", marks=job(**LONG_GRACE)),
+        # A spawned worker's start can count as a long wait, which a Ctrl-C would report.
+        pytest.param("interrupt", marks=job(**LONG_GRACE, TORCHFIX_STALL_SECONDS="0")),
         pytest.param(  # A spawned worker would still be starting at the time-out.
             "timeout", marks=job(start_method="fork", TORCHFIX_GRACE_SECONDS="0.1", says=CUT_SHORT)
         ),

@@ -12,9 +12,9 @@ from support import (
     ITERATOR,
     MODULE,
     RELEASE,
-    all_gone,
     fcntl,
     indices,
+    job,
     parity,
     persistent,
     posix,
@@ -126,8 +126,9 @@ def writes_unflushed(index):
 
 
 @pytest.mark.once
-@parity(90, start_method="spawn")
+@job(90, start_method="spawn")
 def test_a_spawned_workers_files_are_flushed_after_ctrl_c():
+    """Stock flushes them too, or not, as the order of its last collection has it."""
     batches = iter(loader(Samples(work=writes_unflushed), num_workers=1))
     until(lambda: said("busy"))
     try:
@@ -136,9 +137,7 @@ def test_a_spawned_workers_files_are_flushed_after_ctrl_c():
     except KeyboardInterrupt:
         del batches
     with open("log") as log:
-        say(log.read())
-    # Stock's feeder thread frees a queue's semaphores. If the exit cuts that short, Python warns.
-    all_gone()
+        assert log.read() == "buffered"
 
 
 @parity
