@@ -43,6 +43,8 @@ class Wine:
         pip += ["--platform=win_amd64", f"--python-version={python}", "--only-binary=:all:"]
         site = self._home / "Lib" / "site-packages"
         subprocess.run([*pip, f"--target={site}", *packages, *_NEEDED], check=True)
+        # Wine 8 lacks this call, and `shutil` copies by hand where Python lacks it.
+        (site / "wine.pth").write_text("import _winapi; vars(_winapi).pop('CopyFile2', None)\n")
         for command in (["wineboot", "--init"], ["winecfg", "-v", "win10"]):
             self._start(command, subprocess.DEVNULL).wait()
         stamp.write_text(wanted)

@@ -55,8 +55,9 @@ def test_an_epoch_ends_with_each_worker_exiting_by_itself():
 @windows
 @job(900)
 def test_more_workers_than_one_wait_takes_handles():
-    assert indices(loader(Samples(140), num_workers=70)) == list(range(140))
-    assert said("worker") == 70
+    """Each has a socket and a handle, and one wait takes 63. Under Wine, each takes 400 MB."""
+    assert indices(loader(Samples(72), num_workers=36)) == list(range(72))
+    assert said("worker") == 36
 
 
 @windows
