@@ -176,3 +176,23 @@ def test_the_status_file_goes_with_the_iterator():
     (name,) = set(os.listdir(system.SCRATCH)) - before
     del batches
     assert name not in os.listdir(system.SCRATCH)
+
+
+def kill_and_fail(pid):
+    os.kill(pid, KILL)
+    raise RuntimeError("Couldn't open shared event")
+
+
+class GoesWithItsWorker:
+    def __init__(self, index):
+        self.pid = os.getpid()
+
+    def __reduce__(self):
+        return kill_and_fail, (self.pid,)
+
+
+@windows
+@job
+def test_a_batch_whose_memory_has_gone_with_its_worker_is_that_workers_death():
+    with pytest.raises(RuntimeError, match="(?s)exited unexpectedly.*worker 0"):
+        results(GoesWithItsWorker)

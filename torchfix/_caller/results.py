@@ -1,5 +1,6 @@
 """The queue of results, as the main process reads it."""
 
+import os
 from functools import partial
 from multiprocessing.queues import Queue
 from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
@@ -18,6 +19,7 @@ from . import stopping, waiting
 
 Ready = Callable[[Optional[float]], object]  # waits that many seconds, and is truthy for news
 Wait = Callable[[Ready, Optional[float]], None]  # as `waiting.wait`
+_TO_SEE_DEATH = 1.0
 _CUT_SHORT = (
     "This DataLoader iterator cannot go on: an exception was raised while a batch was being read. "
     "Call iter() on the loader again."
@@ -85,6 +87,10 @@ class ResultQueue(Endpoint):
         message = receiver.unpickle(packet)
         if type(message) is not Failure:
             return message
+        if os.name == "nt" and packet.kind == framing.MESSAGE and group.stopping.reader:
+            # There a batch's memory goes with its worker, a moment before that death can be seen.
+            processes.readable([group.stopping.reader], _TO_SEE_DEATH)
+            waiting.check(group)
         if not is_caller and packet.kind == framing.MESSAGE:
             message = Failure(message.batch, _in_pin_thread(message.error))
         return self._in_its_turn(message, worker)
