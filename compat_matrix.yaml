@@ -117,6 +117,7 @@ results:
   torch-2.14.1: {"passed": 133, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-25"}
   torch-2.15.0: {"passed": 261, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-26"}
   torch-2.16.0: {"passed": 261, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-26"}
+  torch-2.14.1-freethreaded: {"passed": 532, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   mxnet-1.3.1: {"passed": 90, "failed": 0, "date": "2026-12-27"}
   mxnet-1.4.1: {"passed": 90, "failed": 0, "date": "2026-12-27"}
-  mxnet-1.9.1: {"passed": 90, "failed": 0, "date": "2026-12-27"}
+  mxnet-1.9.1: {"passed": 108, "failed": 0, "date": "2026-12-29"}
