@@ -14,7 +14,6 @@ import select
 import signal
 import socket
 import subprocess
-import time
 from contextlib import suppress
 from functools import lru_cache, wraps
 from multiprocessing import connection, context, reduction
@@ -35,7 +34,7 @@ _MOST_WORKERS = 500  # Python's `select` takes 512 sockets.
 libc = ctypes.PyDLL("ucrtbase")
 libc.signal.restype, libc.signal.argtypes = ctypes.c_size_t, (ctypes.c_int, ctypes.c_size_t)
 _SIG_GET = 2
-_kernel = ctypes.WinDLL("kernel32", use_last_error=True)
+_kernel = ctypes.WinDLL("kernel32")
 _kernel.CreateJobObjectW.restype = ctypes.c_void_p
 _sigint_event = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("_PyOS_SigintEvent", ctypes.pythonapi))
 _LOCKING_MODULES = ("multiprocessing.queues", "multiprocessing.synchronize")
@@ -198,9 +197,6 @@ def poller(*sources: Source) -> Poll:
 
 
 def _select(sockets: List[int], seconds: float) -> List[int]:
-    if not sockets:
-        time.sleep(seconds)
-        return []
     try:
         return select.select(sockets, [], [], seconds)[0]
     except OSError:  # Another thread has closed one. `poll` would name it, and not fail.

@@ -25,6 +25,10 @@ sys.exit(0 if kernel.GenerateConsoleCtrlEvent(key, 0) else 2)
 """
 
 
+class _Ids(ctypes.Structure):  # JOBOBJECT_BASIC_PROCESS_ID_LIST
+    _fields_ = (("counts", ctypes.c_uint32 * 2), ("pids", ctypes.c_size_t * 1024))
+
+
 class Session:
     def __init__(self) -> None:
         _kernel.SetConsoleCtrlHandler(None, False)  # Jobs would inherit an ignored Ctrl-C.
@@ -44,10 +48,7 @@ class Session:
             raise NotImplementedError("this console has no such key")  # Wine 8 lacks Ctrl-Break.
 
     def processes(self) -> List[int]:
-        class Ids(ctypes.Structure):
-            _fields_ = (("counts", ctypes.c_uint32 * 2), ("pids", ctypes.c_size_t * 1024))
-
-        ids, process_id_list = Ids(), 3
+        ids, process_id_list = _Ids(), 3
         _kernel.QueryInformationJobObject(
             self._job.handle, process_id_list, ctypes.byref(ids), ctypes.sizeof(ids), None
         )

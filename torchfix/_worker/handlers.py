@@ -92,9 +92,8 @@ def take_over(link: Link) -> None:
         if link.config.fixes.worker and signal.SIGTERM in system.GROUP:
             _replace(signal.SIGTERM, _on_group_signal)
         setattr(sys.modules[module], name, lambda: None)
-    nudge = system.NUDGE
-    if callable(_signal.getsignal(nudge)) or system.has_default_action(nudge):
-        _replace(nudge, _on_nudge)
+    if callable(_signal.getsignal(system.NUDGE)) or system.has_default_action(system.NUDGE):
+        _replace(system.NUDGE, _on_nudge)
     if hasattr(sys, "unraisablehook"):
         sys.unraisablehook = partial(_on_unraisable, sys.unraisablehook)
 
