@@ -7,6 +7,7 @@ import json
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -26,6 +27,7 @@ else:
 RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
 _NAMES = "SIGINT SIGTERM SIGHUP SIGUSR1 SIGUSR2" if os.name == "posix" else "SIGINT SIGBREAK"
 GROUP = tuple(getattr(signal, name) for name in _NAMES.split())
+HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 OPTIONS = set(inspect.signature(torch.utils.data.DataLoader.__init__).parameters)
 Iterable = getattr(torch.utils.data, "IterableDataset", object)
 

@@ -262,7 +262,7 @@ def test_doctor_fails_if_a_patched_experiment_does(execute):
     job = execute(*COMMAND, "doctor", "--json", TORCHFIX_DISABLE="shutdown")
     job.until(lambda: job.status is not None, "exit", 300)
     failed = [e["name"] for e in json.loads(job.stdout)["experiments"] if not e["patched"]["ok"]]
-    assert job.status == 1 and "break" in failed and "resume" not in failed
+    assert job.status == 1 and "break" in failed and not {"resume", "sigterm"} & set(failed)
 
 
 @pytest.mark.posix("a shell")

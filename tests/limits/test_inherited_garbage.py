@@ -7,7 +7,7 @@ import threading
 import weakref
 
 import pytest
-from support import fix, job, posix, results
+from support import HAS_GIL, fix, job, posix, results
 
 import torchfix
 
@@ -49,8 +49,8 @@ def test_the_main_processs_garbage_is_left_to_it_and_the_workers_own_is_freed(wh
 
 def collects_by_itself(index):
     own = weakref.ref(Buffer())
-    kept = []
-    while own() is not None and len(kept) < 5000000:  # Free-threaded Python waits for megabytes.
+    kept, most = [], 50000 if HAS_GIL else 5000000  # Free-threaded Python waits for megabytes.
+    while own() is not None and len(kept) < most:
         kept.append([])
     return own() is None
 

@@ -22,6 +22,7 @@ import pytest
 import torch
 from support import (
     DEFAULT_CONTEXT,
+    HAS_GIL,
     OPTIONS,
     RELEASE,
     Calls,
@@ -328,7 +329,7 @@ def holds_the_gil_at_second_sample(index):
         ctypes.PyDLL(None).sleep(2)
 
 
-@pytest.mark.skipif(not getattr(sys, "_is_gil_enabled", lambda: True)(), reason="needs a GIL")
+@pytest.mark.skipif(not HAS_GIL, reason="needs a GIL")
 @parity(start_method="fork")
 def test_a_sample_that_holds_the_gil_can_outlast_the_timeout():
     """On stock the wait is in the fetch of the batch before, which the time-out does not count."""

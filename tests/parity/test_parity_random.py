@@ -106,7 +106,7 @@ def epoch(batches, way):
     return outcomes, [worker.exitcode for worker in workers], exits
 
 
-@parity(300)
+@parity(120 if sys.platform == "linux" else 300)
 @pytest.mark.parametrize("seed", range(3))
 def test_random_loaders(seed):
     parts.allow_pinning()

@@ -67,6 +67,10 @@ def test_only_lost_work_is_named_at_the_end_of_the_grace():
 @pytest.mark.parametrize(
     "facts, how",
     [
+        *(
+            pytest.param(facts, "is killed by signal: Killed", marks=pytest.mark.posix("SIGKILL"))
+            for facts in (Death(7, -SIGKILL), Death(7, 0, order=SIGKILL))
+        ),
         (Death(7, -signal.SIGTERM), "is killed by signal: Terminated"),
         (Death(7, 0, order=signal.SIGTERM), "is killed by signal: Terminated"),
         (Death(7, 0xC0000005), "exited unexpectedly with exit code 3221225477 (0xC0000005)"),
