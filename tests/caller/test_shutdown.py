@@ -56,6 +56,7 @@ def test_break_waits_for_the_sample_in_hand(launch):
 
 
 @fix("worker")
+@pytest.mark.skipif(sys.platform == "darwin", reason="needs a kernel that kills them")
 def test_workers_die_with_a_killed_parent(launch):
     experiments.orphans(launch(experiments.wait_on_native_code))
 

@@ -265,7 +265,7 @@ def test_doctor_fails_if_a_patched_experiment_does(execute):
     assert job.status == 1 and "break" in failed and not {"resume", "sigterm"} & set(failed)
 
 
-@pytest.mark.posix("a shell")
+@pytest.mark.linux("a shell, and a kernel that passes all of the doctor's experiments")
 def test_the_sdist_installs_outside_the_checkout_and_runs_doctor(tmp_path):
     source, scratch = tmp_path / "source", Scratch(tmp_path / "env")
     shutil.copytree(str(ROOT), str(source), ignore=NOT_SOURCE)

@@ -2,8 +2,13 @@
 
 import multiprocessing
 import os
+import runpy
 import signal
+import socket
 import sys
+import tempfile
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -23,7 +28,11 @@ from support import (
 )
 
 import torchfix
-from torchfix._doctor import parts
+from torchfix._base import clock, processes
+from torchfix._base.layout import Layout
+from torchfix._base.transfer import Transfer
+from torchfix._channel.sender import Sender
+from torchfix._doctor import harness, parts
 from torchfix._doctor.parts import Samples, loader
 
 pytestmark = [linux("facilities to hide"), pytest.mark.once]
@@ -37,8 +46,11 @@ torch.multiprocessing.set_sharing_strategy("file_system")
 del fcntl.F_SETSIG, signal.SIGRTMIN, signal.SIGRTMAX, socket.MSG_NOSIGNAL, socket.MSG_CMSG_CLOEXEC
 vars(os).pop("memfd_create", None)
 
+sys.platform = "darwin"
 from torchfix._base import processes, signals, system
-processes.PROC = system.PROC = system.SHARED_MEMORY = system.SCRATCH = "/nonexistent"
+sys.platform = "linux"
+processes.PROC = system.PROC = system.SHARED_MEMORY = "/nonexistent"
+system.SCRATCH = system.SCRATCH.replace("/dev/shm", "/nonexistent")
 from torchfix._channel import control, files, framing, writing
 from torchfix._adapters.torch import transfer
 from torchfix._patching import patches
@@ -57,8 +69,10 @@ def large(index):
 def run(method):
     multiprocessing.set_start_method(method)
     assert torchfix.status()["fixes"]["shared_memory"]["reason"] == "it needs Linux"
+    tempfile.tempdir = None
     batches = loader(Calls(4, large), collate_fn=first, num_workers=1)
     assert list(batches) == list(map(large, range(4)))
+    assert tempfile.tempdir is None  # The program can still set TMPDIR.
 
     signal.signal(signal.SIGTERM, lambda *_: None)
     parts.allow_pinning()
@@ -96,3 +110,29 @@ def test_the_promises_hold(execute, tmp_path, method, hide_poll):
     job.wait_for("busy", 3, limit=90)
     os.kill(job.pid, signal.SIGKILL)
     job.workers_gone(PROMPT)
+    job.until(lambda: not job.processes(), "end of the job's other processes")
+    assert "Traceback" not in job.stderr
+
+
+def test_the_clock_is_the_one_that_stops_while_the_machine_sleeps(monkeypatch):
+    monkeypatch.setattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_REALTIME, raising=False)
+    assert time.time() <= runpy.run_path(clock.__file__)["now"]() <= time.time()
+
+
+def test_a_socket_that_is_not_connected_means_that_the_receiver_has_gone():
+    with socket.socket(socket.AF_UNIX) as end:
+        with pytest.raises(OSError, match="not connected"):
+            end.send(b"x")
+        sender, has_survived = Sender(end, Layout(), Transfer(), 2, "in a test"), threading.Event()
+        sender.put((0, "batch"))
+        sender._later(has_survived.set)
+        assert has_survived.wait(PROMPT) and sender.close(30)
+
+
+def test_the_doctor_finds_processes_without_proc(monkeypatch, execute):
+    monkeypatch.setattr(processes, "PROC", "/nonexistent")
+    job = execute("sleep", "600")
+    assert job.processes() == [job.pid] and harness.is_running(job.pid)
+    os.kill(job.pid, signal.SIGKILL)
+    os.waitid(os.P_PID, job.pid, os.WEXITED | os.WNOWAIT)  # This leaves it a zombie.
+    assert job.processes() == [] and not harness.is_running(job.pid)

@@ -7,6 +7,7 @@ import os
 import select
 import signal
 import socket
+import sys
 import time
 from contextlib import suppress
 from multiprocessing import connection
@@ -17,7 +18,8 @@ from . import clock, stdlib
 from .protocols import Duplicate, HasFileno, Poll, Source
 
 PROC, SHARED_MEMORY = "/proc", "/dev/shm"  # macOS has neither, so reading there fails.
-SCRATCH = SHARED_MEMORY  # a folder for files that live only as long as they are open
+# This is a folder for files that live only as long as they are open.
+SCRATCH = SHARED_MEMORY if sys.platform == "linux" else "/tmp"
 # A terminal, Slurm, Kubernetes or torchrun sends these to a whole job.
 GROUP = (_signal.SIGINT, _signal.SIGTERM, _signal.SIGHUP, _signal.SIGUSR1, _signal.SIGUSR2)
 TERM = signal.SIGTERM  # That one asks the job to end.

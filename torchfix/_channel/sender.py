@@ -95,8 +95,13 @@ class Sender:
             while self._pending or not self._closed:
                 self._news.wait()
                 while self._pending:
-                    with self._writing, suppress(ConnectionError):  # The receiver may have gone.
-                        self._pending[0]()
+                    try:
+                        with self._writing:
+                            self._pending[0]()
+                    except OSError as error:
+                        # The receiver may have gone. macOS says ENOTCONN if it goes during a call.
+                        if not isinstance(error, ConnectionError) and error.errno != errno.ENOTCONN:
+                            raise
                     self._pending.popleft()
                 self._drained.wake()
         except BaseException:

@@ -29,10 +29,10 @@ class Session:
     def processes(self) -> List[int]:
         if not os.path.isdir(processes.PROC):
             table = (line.split() for line in _ps("-A", "-o", "pid=", "-o", "pgid=", "-o", "stat="))
-            return [int(p) for p, group, s in table if int(group) == self._leader > 0 and s < "Z"]
+            return [int(p) for p, g, s in table if int(g) == self._leader > 0 and _is_live(s)]
         pids = (int(name) for name in os.listdir(processes.PROC) if name.isdigit())
         stats = ((pid, processes.stat(pid)) for pid in pids)
-        return [p for p, s in stats if s and int(s[3]) == self._leader > 0 and s[0] not in "ZX"]
+        return [p for p, s in stats if s and int(s[3]) == self._leader > 0 and _is_live(s[0])]
 
     def close(self) -> None:
         """Kill them all."""
@@ -48,8 +48,12 @@ def _ps(*options: str) -> List[str]:
 
 def is_running(pid: int) -> bool:
     if os.path.isdir(processes.PROC):
-        return processes.state(pid) not in ("", "Z", "X")
-    return any(state.strip() < "Z" for state in _ps("-o", "stat=", "-p", str(pid)))
+        return _is_live(processes.state(pid))
+    return any(map(_is_live, _ps("-o", "stat=", "-p", str(pid))))
+
+
+def _is_live(state: str) -> bool:
+    return state.strip()[:1] not in ("", "Z", "X")
 
 
 def block_with_the_gil(announce: Callable[[], None]) -> None:
