@@ -1,7 +1,9 @@
 """A Windows CPython with Windows wheels, run by Wine 8 or later. Building it needs micromamba."""
 
+import mmap
 import os
 import shutil
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +20,23 @@ _RUNTIMES = "ucrtbase,concrt140,msvcp140,msvcp140_1,msvcp140_2,vcruntime140,vcru
 
 def _windows_path(path: Path) -> str:
     return "Z:" + str(path).replace("/", "\\")
+
+
+def _align_sections(library: Path) -> None:
+    """Wine maps a section only if it begins on a page of the file. It reads any other into each
+    process, and with torch's libraries 64 workers would then not fit into 24 GB."""
+    image = library.read_bytes()
+    (header,) = struct.unpack_from("<I", image, 0x3C)
+    count, optional = struct.unpack_from("<H12xH", image, header + 6)
+    table = header + 24 + optional
+    aligned = bytearray(image[: table + 40 * count])
+    for entry in range(table, table + 40 * count, 40):
+        size, start = struct.unpack_from("<II", image, entry + 16)
+        if size:
+            aligned += bytes(-len(aligned) % mmap.PAGESIZE)
+            struct.pack_into("<I", aligned, entry + 20, len(aligned))
+            aligned += image[start : start + size]
+    library.write_bytes(aligned)
 
 
 class Wine:
@@ -43,6 +62,8 @@ class Wine:
         pip += ["--platform=win_amd64", f"--python-version={python}", "--only-binary=:all:"]
         site = self._home / "Lib" / "site-packages"
         subprocess.run([*pip, f"--target={site}", *packages, *_NEEDED], check=True)
+        for library in site.rglob("*.dll"):
+            _align_sections(library)
         # Wine 8 lacks this call, and `shutil` copies by hand where Python lacks it.
         (site / "wine.pth").write_text("import _winapi; vars(_winapi).pop('CopyFile2', None)\n")
         for command in (["wineboot", "--init"], ["winecfg", "-v", "win10"]):

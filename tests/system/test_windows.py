@@ -55,9 +55,9 @@ def test_an_epoch_ends_with_each_worker_exiting_by_itself():
 @windows
 @job(900)
 def test_more_workers_than_one_wait_takes_handles():
-    """Each has a socket and a handle, and one wait takes 63. Under Wine, each takes 400 MB."""
-    assert indices(loader(Samples(72), num_workers=36)) == list(range(72))
-    assert said("worker") == 36
+    """One wait takes 63. Under Wine, each worker needs up to 200 MB."""
+    assert indices(loader(Samples(132), num_workers=66)) == list(range(132))
+    assert said("worker") == 66
 
 
 @windows
