@@ -1,5 +1,6 @@
 """Signals at every line in turn, and at random instants."""
 
+import ctypes
 import itertools
 import os
 import random
@@ -254,7 +255,7 @@ def test_storm(launch, request, mode):
             job.until(lambda: not job.processes(), "end of the job", PROMPT)  # noqa: B023
         elif mode == "kill_main":
             os.kill(job.pid, KILL)
-            job.until(lambda: not job.processes(), "end of the workers", PROMPT)  # noqa: B023
+            job.until(lambda: not survivors(job), "end of the workers", PROMPT)  # noqa: B023
         elif mode == "kill_worker":
             job.until(lambda: strike(job), "error")  # noqa: B023
             job.finish()
@@ -263,6 +264,17 @@ def test_storm(launch, request, mode):
             job.wait_for("finished")
             job.finish()
             assert job.said("handler") == ([] if mode == "resume" else [str(job.pid)])
+
+
+def survivors(job):
+    """A kill inside CreateProcess leaves the new process suspended, before any code of ours can
+    know of it. Once it is resumed, it finds no parent and exits."""
+    pids = job.processes()
+    for pid in pids if os.name == "nt" else ():
+        handle = ctypes.windll.kernel32.OpenProcess(0x800, False, pid)  # PROCESS_SUSPEND_RESUME
+        ctypes.windll.ntdll.NtResumeProcess(handle)
+        ctypes.windll.kernel32.CloseHandle(handle)
+    return pids
 
 
 def strike(job):
