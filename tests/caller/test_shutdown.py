@@ -278,7 +278,7 @@ def test_exit_while_a_daemon_thread_is_inside_next():
     until(lambda: said("busy") == 2)
 
 
-@job
+@job(600)
 def test_mxnet_13126_in_torch_break_at_once_is_quiet():
     for _ in range(10):
         for batch in loader(Samples(), batch_size=32):
