@@ -11,6 +11,8 @@ _NOISE = re.compile(
     r"Exception ignored in: <function StorageWeakRef.*\n(?:.*\n)+?AttributeError.*"
     # If a worker has gone, and its task queue is closed, before that queue's thread has written.
     r"|Traceback .*\n.*queues\.py.* in _feed\n(?: .*\n)+BrokenPipeError.*"
+    # The same, if the program's `os._exit` comes while that thread prints.
+    r"|Traceback .*\n(?: .*\n)*\Z"
     # If a worker removes its temporary folder while its feeder thread makes a socket there.
     r"|Traceback .*\n(?: .*\n)+OSError: .* Directory not empty: '.*/pymp-.*"
 )

@@ -49,10 +49,9 @@ def test_the_main_processs_garbage_is_left_to_it_and_the_workers_own_is_freed(wh
 
 def collects_by_itself(index):
     own = weakref.ref(Buffer())
-    kept, most = [], 50000 if HAS_GIL else 5000000  # Free-threaded Python waits for megabytes.
-    while own() is not None and len(kept) < most:
-        kept.append([])
-    return own() is None
+    # Looking at `own` meanwhile would hold the object just when Python 3.13 collects.
+    kept = [[] for _ in range(50000 if HAS_GIL else 5000000)]  # The latter waits for megabytes.
+    return bool(kept) and own() is None
 
 
 @job(start_method="fork")
