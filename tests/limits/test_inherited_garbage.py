@@ -49,7 +49,7 @@ def test_the_main_processs_garbage_is_left_to_it_and_the_workers_own_is_freed(wh
 
 def collects_by_itself(index):
     own = weakref.ref(Buffer())
-    # Looking at `own` meanwhile would hold the object just when Python 3.13 collects.
+    # Looking at `own` meanwhile would hold the object just when Python 3.12 and 3.13 collect.
     kept = [[] for _ in range(50000 if HAS_GIL else 5000000)]  # The latter waits for megabytes.
     return bool(kept) and own() is None
 

@@ -220,6 +220,8 @@ def test_where_the_call_is_forbidden_the_status_and_the_error_say_what_they_did_
     )
     assert len(list(loader(Calls(2, lambda index: torch.zeros(MB))))) == 2
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # torch's own bus error text
-    with pytest.raises(RuntimeError, match="No space left|out of shared memory") as caught:
+    # torch 2.10 names a stale errno as the cause.
+    causes = "No space left|out of shared memory|unable to allocate shared memory"
+    with pytest.raises(RuntimeError, match=causes) as caught:
         check(WAYS["default"]())
     assert "Batches do not need" not in str(caught.value)
