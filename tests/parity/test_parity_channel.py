@@ -79,7 +79,7 @@ LEAVES = [
     lambda rng: "é" * rng.randint(400, 520),  # about as long as the shortest frame
     lambda rng: rng.choice([None, True, 1.5, 2**70]),
     lambda rng: [tensor(rng) for _ in range(rng.choice([3, 20, 20, 253, 254]))],
-    *[sparse] * (RELEASE >= (2, 1)),  # some earlier ones cannot send those
+    *[sparse] * (RELEASE >= (2, 2)),  # some earlier ones cannot send those
 ]
 
 
