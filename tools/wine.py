@@ -102,9 +102,10 @@ class Wine:
             **os.environ,
             "WINEPREFIX": str(self._folder / "prefix"),
             "WINEDEBUG": "-all",
-            # Mono and Gecko would prompt, and the mount manager slows each import down.
+            # Mono and Gecko would prompt, and the mount manager slows each import down. After a
+            # crash the debugger would start a desktop, which outlives the job.
             # torch aborts with Wine's own C and C++ runtimes.
-            "WINEDLLOVERRIDES": f"mscoree,mshtml,mountmgr.sys=;{_RUNTIMES}=n,b",
+            "WINEDLLOVERRIDES": f"mscoree,mshtml,mountmgr.sys,winedbg.exe=;{_RUNTIMES}=n,b",
             "KMP_AFFINITY": "disabled",  # Intel's OpenMP asks for NUMA facts that Wine 8 lacks.
             "PYTHONPATH": _windows_path(ROOT),
         }
