@@ -17,6 +17,7 @@ import pytest
 from support import (
     LONG_GRACE,
     PROMPT,
+    RELEASE,
     all_gone,
     allow,
     ctrl_c,
@@ -78,6 +79,10 @@ def end_by_default_action():
     say("survived", batches)
 
 
+@pytest.mark.skipif(
+    os.name == "nt" and RELEASE >= (2, 0),
+    reason="under Wine, stock torch 2.14 can hang in ExitProcess after a Ctrl-Break",
+)
 def test_a_request_to_end_that_nobody_handles_ends_every_process(launch):
     job = launch(end_by_default_action)
     job.finish([-signal.SIGTERM, 0xC000013A, 0])  # The last is Wine's.
