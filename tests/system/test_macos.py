@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import runpy
+import shutil
 import signal
 import socket
 import sys
@@ -129,6 +130,7 @@ def test_a_socket_that_is_not_connected_means_that_the_receiver_has_gone():
         assert has_survived.wait(PROMPT) and sender.close(30)
 
 
+@pytest.mark.skipif(not shutil.which("ps"), reason="needs ps")
 def test_the_doctor_finds_processes_without_proc(monkeypatch, execute):
     monkeypatch.setattr(processes, "PROC", "/nonexistent")
     job = execute("sleep", "600")
