@@ -12,6 +12,7 @@ from support import HAS_GIL, fix, job, posix, results
 import torchfix
 
 freezes = pytest.mark.skipif(sys.version_info < (3, 7), reason="needs gc.freeze")
+ENOUGH = 50000 if HAS_GIL else 5000000  # new objects; free-threaded Python waits for megabytes
 
 
 class Buffer:
@@ -50,13 +51,13 @@ def test_the_main_processs_garbage_is_left_to_it_and_the_workers_own_is_freed(wh
 def collects_by_itself(index):
     own = weakref.ref(Buffer())
     # Looking at `own` meanwhile would hold the object just when Python 3.12 and 3.13 collect.
-    kept = [[] for _ in range(50000 if HAS_GIL else 5000000)]  # The latter waits for megabytes.
-    return bool(kept) and own() is None
+    kept = [[] for _ in range(ENOUGH)]
+    return own() is None, len(kept)
 
 
 @job(start_method="fork")
 def test_a_workers_collector_still_starts_by_itself():
-    assert results(collects_by_itself) == [True]
+    assert results(collects_by_itself) == [(True, ENOUGH)]
 
 
 @freezes

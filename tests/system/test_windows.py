@@ -57,8 +57,8 @@ def test_an_epoch_ends_with_each_worker_exiting_by_itself():
 @job(900)
 def test_more_workers_than_one_wait_takes_handles():
     """One wait takes 63. Under Wine, each worker needs up to 200 MB."""
-    assert indices(loader(Samples(132), num_workers=66)) == list(range(132))
-    assert said("worker") == 66
+    assert indices(loader(Samples(140), num_workers=70)) == list(range(140))
+    assert said("worker") == 70
 
 
 @windows
