@@ -47,6 +47,9 @@ CUT_SHORT = "torchfix: DataLoader workers were stopped at the end of their grace
 KILLED = "is killed by signal: Killed" if os.name == "posix" else "with exit code 15"
 
 PROMPT = 4.0  # seconds: less than the grace, and than torch's own time-outs
+if os.name == "nt":
+    Job.patience = 300.0  # Under Wine on a busy machine, each new process imports torch for 15 s.
+LONG = 4 * Job.patience  # for a job of many steps
 LOGGED = {"TORCHFIX_LOG_FILE": "events"}
 LONG_GRACE = {"TORCHFIX_GRACE_SECONDS": "600"}
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import LONG
 
 import torchfix
 
@@ -38,7 +39,7 @@ def test_this_torch_has_the_layout_that_the_matrix_gives_it(matrix):
 )
 def test_the_example_stops_cleanly(execute, name):
     job = execute(sys.executable, ROOT / "examples" / "train.py")
-    job.wait_for("epoch", 2, limit=90)
+    job.wait_for("epoch", 2, limit=LONG)
     job.signal_group(getattr(signal, name))
     if name == "SIGINT":
         job.finish_interrupted()

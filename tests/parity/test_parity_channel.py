@@ -23,6 +23,7 @@ import torch
 from support import (
     DEFAULT_CONTEXT,
     HAS_GIL,
+    LONG,
     OPTIONS,
     RELEASE,
     Calls,
@@ -117,7 +118,7 @@ class Random(Samples):
 
 
 @posix("resource limits")
-@parity(120)
+@parity(LONG)
 @pytest.mark.parametrize("seed", range(2))
 def test_random_batches(seed, can_share_by_file):
     parts.warnings.simplefilter("ignore")

@@ -10,6 +10,7 @@ from contextlib import suppress
 import pytest
 from support import (
     ITERATOR,
+    LONG,
     MODULE,
     RELEASE,
     fcntl,
@@ -126,7 +127,7 @@ def writes_unflushed(index):
 
 
 @pytest.mark.once
-@job(90, start_method="spawn")
+@job(LONG, start_method="spawn")
 def test_a_spawned_workers_files_are_flushed_after_ctrl_c():
     """Stock flushes them too, or not, as the order of its last collection has it."""
     batches = iter(loader(Samples(work=writes_unflushed), num_workers=1))

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 import torch
-from support import OPTIONS, RELEASE, Iterable, job, parity, workers_of
+from support import LONG, OPTIONS, RELEASE, Iterable, job, parity, workers_of
 
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader, say
@@ -106,7 +106,7 @@ def epoch(batches, way):
     return outcomes, [worker.exitcode for worker in workers], exits
 
 
-@parity(120 if sys.platform == "linux" else 300)
+@parity(LONG)
 @pytest.mark.parametrize("seed", range(3))
 def test_random_loaders(seed):
     parts.allow_pinning()

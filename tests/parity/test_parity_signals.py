@@ -18,6 +18,7 @@ import compare
 import pytest
 from support import (
     GROUP,
+    LONG,
     LONG_GRACE,
     allow,
     gated,
@@ -114,7 +115,7 @@ class Reloading(Samples):
 
 
 @posix("SIGUSR1")
-@parity(90)
+@parity(LONG)
 @pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.once)])
 def test_a_datasets_own_handler_runs_in_its_worker(method):
     multiprocessing.set_start_method(method, force=True)

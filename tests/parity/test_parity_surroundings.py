@@ -19,6 +19,7 @@ import pytest
 import torch
 from support import (
     CUT_SHORT,
+    LONG,
     RELEASE,
     descriptors,
     indices,
@@ -235,7 +236,7 @@ def test_the_process_is_as_before_after_a_loop():
 
 @pytest.mark.once
 @pytest.mark.skipif(RELEASE < (2, 4), reason="earlier ones cannot compile on their rows' Pythons")
-@parity(120)
+@parity(LONG)
 @pytest.mark.parametrize("first", ["dynamo", "loader"])
 def test_dynamo_traces_no_loader_code(first):
     if first == "loader":

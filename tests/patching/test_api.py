@@ -7,7 +7,18 @@ import warnings
 
 import pytest
 import torch
-from support import ITERATOR, LONG_GRACE, all_gone, ctrl_c, indices, job, persistent, posix, take
+from support import (
+    ITERATOR,
+    LONG,
+    LONG_GRACE,
+    all_gone,
+    ctrl_c,
+    indices,
+    job,
+    persistent,
+    posix,
+    take,
+)
 
 import torchfix
 from torchfix._doctor import parts
@@ -41,7 +52,7 @@ assert hasattr(iter(DataLoader([1], num_workers=1, collate_fn=list)), "_torchfix
 def test_import_order(execute, code):
     method = "fork" if os.name == "posix" else "spawn"
     job = execute(sys.executable, "-c", code + CHECK, TORCHFIX_START_METHOD=method, **LONG_GRACE)
-    job.finish(limit=90)
+    job.finish(limit=LONG)
     assert "torchfix" not in job.stderr
 
 

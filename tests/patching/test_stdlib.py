@@ -10,7 +10,7 @@ import warnings
 from pathlib import Path
 
 import pytest
-from support import first, job
+from support import LONG, first, job
 
 import torchfix
 from torchfix._base import stdlib
@@ -62,7 +62,7 @@ def test_the_probe_notices_each_one_that_is_renamed(execute, tmp_path, name):
 @pytest.mark.once
 def test_a_whole_program_on_such_a_python(execute, tmp_path):
     job = execute(sys.executable, "-c", PROGRAM, PYTHONPATH=library_without("_popen", tmp_path))
-    job.finish(limit=120)
+    job.finish(limit=LONG)
     assert job.said("got") == ["[0, 1, 2, 3, 4] False"] * 2
     assert job.stderr.count("keeps its stock DataLoader: this Python has no _popen in") == 1
 

@@ -15,6 +15,7 @@ from unittest import mock
 
 import pytest
 from support import (
+    LONG,
     LONG_GRACE,
     PROMPT,
     RELEASE,
@@ -54,7 +55,7 @@ def test_an_epoch_ends_with_each_worker_exiting_by_itself():
 
 
 @windows
-@job(900)
+@job(LONG)
 def test_more_workers_than_one_wait_takes_handles():
     """One wait takes 63. Under Wine, each worker needs up to 200 MB."""
     assert indices(loader(Samples(140), num_workers=70)) == list(range(140))
