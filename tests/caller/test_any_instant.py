@@ -16,9 +16,11 @@ from support import (
     OPTIONS,
     PROMPT,
     RELEASE,
+    Calls,
     Iterable,
     Stream,
     all_gone,
+    first,
     fix,
     indices,
     job,
@@ -34,6 +36,8 @@ from torchfix._base import deferral, processes
 from torchfix._doctor import parts
 from torchfix._doctor.harness import KILL
 from torchfix._doctor.parts import Samples, index_of, loader, say
+from torchfix._worker import handlers
+from torchfix._worker import main as worker_main
 
 FOLDERS = tuple(os.path.dirname(module.__file__) for module in (torchfix, torch.utils.data))
 
@@ -111,6 +115,28 @@ def test_sigint_at_each_line_in_turn(phase, options):
     while trial(phase, options, done):
         all_gone(PROMPT)
     assert len(done) > 20
+
+
+@posix("fork")
+@job(start_method="fork")
+@pytest.mark.parametrize("name", ["SIGINT", "SIGHUP", pytest.param("SIGTERM", marks=fix("worker"))])
+def test_a_handled_signal_to_the_job_at_each_line_of_a_workers_start(name):
+    pid, signum, done = os.getpid(), int(getattr(signal, name)), set()
+    files = worker_main.__file__, handlers.__file__  # With more, Python 3.6 warns of a full socket.
+    killpg = ctypes.CDLL(None).killpg  # A worker takes what `os.killpg` sends for its own.
+    signal.signal(signum, lambda *_: None)
+
+    def trace(frame, event, argument):
+        place = frame.f_code.co_filename, frame.f_lineno
+        if os.getpid() != pid and place[0] in files and place not in done:
+            done.add(place)
+            killpg(os.getpgrp(), signum)
+        return trace
+
+    sys.settrace(trace)  # The worker inherits it.
+    batches = iter(loader(Calls(2, lambda _: len(done)), num_workers=1, collate_fn=first))
+    sys.settrace(None)
+    assert next(batches) > 50 and len(list(batches)) == 1
 
 
 @posix("SIGUSR1")

@@ -88,9 +88,12 @@ def take_over(link: Link) -> None:
     _pid = os.getpid()
     if link.config.layout.native_handlers:
         module, name = link.config.layout.native_handlers
-        getattr(importlib.import_module(module), name)()
-        if link.config.fixes.worker and signal.SIGTERM in system.GROUP:
-            _replace(signal.SIGTERM, _on_group_signal)
+        is_ours = link.config.fixes.worker and signal.SIGTERM in system.GROUP
+        # Until our handler is back, torch's would end the worker on a SIGTERM to the job.
+        with signals.blocked([signal.SIGTERM] if is_ours else ()):
+            getattr(importlib.import_module(module), name)()
+            if is_ours:
+                _replace(signal.SIGTERM, _on_group_signal)
         setattr(sys.modules[module], name, lambda: None)
     if callable(_signal.getsignal(system.NUDGE)) or system.has_default_action(system.NUDGE):
         _replace(system.NUDGE, _on_nudge)
