@@ -47,7 +47,7 @@ class Wine:
         stamp, wanted = self._folder / "built", " ".join([python, *packages, *_NEEDED])
         if stamp.exists() and stamp.read_text() == wanted:
             return
-        for program in ("wine", "micromamba"):
+        for program in ("wine", "setarch", "micromamba"):
             if not shutil.which(program):
                 sys.exit(f"This row needs `{program}` on PATH.")
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -88,7 +88,9 @@ class Wine:
     def _start(self, command: List[str], output: int) -> "subprocess.Popen[bytes]":
         # Python under Wine cannot start with a host's file or terminal as a standard stream.
         return subprocess.Popen(
-            ["wine", *command],
+            # Linux can put a randomized heap on the fixed address of Windows' shared page. Wine 8
+            # then cannot start that process, and `CreateProcess` fails with an "Internal error".
+            ["setarch", "--addr-no-randomize", "wine", *command],
             env=self._environment(),
             cwd=ROOT,
             stdin=subprocess.PIPE,
