@@ -35,6 +35,7 @@ from support import (
 
 from torchfix._base import processes
 from torchfix._doctor import parts
+from torchfix._doctor.harness import Job
 from torchfix._doctor.parts import Samples, loader, say
 
 
@@ -132,7 +133,9 @@ def test_tmpdir_makes_no_difference(kind):
     os.environ["TMPDIR"], tempfile.tempdir = folder, None
     if torch.multiprocessing.get_start_method() != "forkserver":
         vars(torch.multiprocessing.current_process())["_config"].pop("tempdir", None)
-    batches = iter(loader(Samples(9), batch_sampler=torch.arange(9).view(9, 1), timeout=30))
+    batches = iter(
+        loader(Samples(9), batch_sampler=torch.arange(9).view(9, 1), timeout=Job.patience)
+    )
     seen = [next(batches)]
     if kind == "swept":
         shutil.rmtree(folder)

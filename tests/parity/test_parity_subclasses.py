@@ -31,6 +31,7 @@ from support import (
 
 import torchfix
 from torchfix._doctor import parts
+from torchfix._doctor.harness import Job
 from torchfix._doctor.parts import Samples, loader, say
 
 
@@ -183,7 +184,7 @@ def test_a_pin_loop_of_the_programs_own():
     parts.allow_pinning()
     say(indices(loader(Samples(4), pin_memory=True)))
     MODULE._utils.pin_memory._pin_memory_loop = loop
-    say(indices(loader(Samples(4), pin_memory=True, timeout=10)))
+    say(indices(loader(Samples(4), pin_memory=True, timeout=Job.patience)))
 
 
 @iterable
