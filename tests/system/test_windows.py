@@ -19,13 +19,16 @@ from support import (
     LONG_GRACE,
     PROMPT,
     RELEASE,
+    Calls,
     all_gone,
     allow,
     ctrl_c,
+    first,
     fix,
     indices,
     job,
     parity,
+    queue_of,
     results,
     said,
     signal_job,
@@ -202,3 +205,24 @@ class GoesWithItsWorker:
 def test_a_batch_whose_memory_has_gone_with_its_worker_is_that_workers_death():
     with pytest.raises(RuntimeError, match="(?s)exited unexpectedly.*worker 0"):
         results(GoesWithItsWorker)
+
+
+class SaysWhenRebuilt:
+    def __init__(self, index):
+        pass
+
+    def __reduce__(self):
+        return say, ("rebuilt",)
+
+
+@windows
+@job
+def test_a_batch_that_is_left_over_is_not_rebuilt():
+    """If its worker has gone, torch holds the GIL for seconds while it words the error."""
+    batches = iter(loader(Calls(4, SaysWhenRebuilt), num_workers=1, collate_fn=first))
+    next(batches)
+    queue = queue_of(batches)
+    until(lambda: not queue.empty())
+    del batches
+    all_gone()
+    assert said("rebuilt") == 1

@@ -20,6 +20,7 @@ from .protocols import Duplicate, HasFileno, Poll, Source
 PROC, SHARED_MEMORY = "/proc", "/dev/shm"  # macOS has neither, so reading there fails.
 # This is a folder for files that live only as long as they are open.
 SCRATCH = SHARED_MEMORY if sys.platform == "linux" else "/tmp"
+MEMORY_PERSISTS = True  # Shared memory that has a name outlives its processes.
 # A terminal, Slurm, Kubernetes or torchrun sends these to a whole job.
 GROUP = (_signal.SIGINT, _signal.SIGTERM, _signal.SIGHUP, _signal.SIGUSR1, _signal.SIGUSR2)
 TERM = signal.SIGTERM  # That one asks the job to end.

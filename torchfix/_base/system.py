@@ -13,6 +13,7 @@ else:
 PROC = _platform.PROC
 SHARED_MEMORY = _platform.SHARED_MEMORY
 SCRATCH = _platform.SCRATCH
+MEMORY_PERSISTS = _platform.MEMORY_PERSISTS
 GROUP = _platform.GROUP
 TERM = _platform.TERM
 NUDGE = _platform.NUDGE

@@ -26,6 +26,7 @@ from .protocols import Duplicate, HasFileno, Poll, Source
 PROC = SHARED_MEMORY = os.devnull  # Nothing is below it. Under Wine, "/proc" would be the host's.
 # Not the temporary folder: a program may remove that, which an open file prevents.
 SCRATCH = os.environ.get("LOCALAPPDATA", "")
+MEMORY_PERSISTS = False  # It goes with its last handle.
 GROUP = (_signal.SIGINT, _signal.SIGBREAK)  # A console sends these to all of its processes.
 TERM = signal.SIGBREAK
 NUDGE: int = _signal.SIGTERM  # No other process can send this one.

@@ -1,6 +1,5 @@
 """The queue of results, as the main process reads it."""
 
-import os
 from functools import partial
 from multiprocessing.queues import Queue
 from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
@@ -87,8 +86,8 @@ class ResultQueue(Endpoint):
         message = receiver.unpickle(packet)
         if type(message) is not Failure:
             return message
-        if os.name == "nt" and packet.kind == framing.MESSAGE and group.stopping.reader:
-            # There a batch's memory goes with its worker, a moment before that death can be seen.
+        if not system.MEMORY_PERSISTS and packet.kind == framing.MESSAGE and group.stopping.reader:
+            # A batch's memory goes with its worker, a moment before that death can be seen.
             processes.readable([group.stopping.reader], _TO_SEE_DEATH)
             waiting.check(group)
         if not is_caller and packet.kind == framing.MESSAGE:
@@ -181,6 +180,8 @@ class ResultQueue(Endpoint):
 
     def drain(self) -> None:
         """A batch that is shared by file leaves its files behind, unless it is unpickled."""
+        if not system.MEMORY_PERSISTS:
+            return  # For memory that has gone, torch holds the GIL for seconds to word its error.
         group = self.group
         is_pinning = group.pin.thread is not None and group.pin.thread.is_alive()
         if is_pinning or group.call or not group.config.layout.shares_by_file():
