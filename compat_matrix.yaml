@@ -85,10 +85,10 @@ frameworks:
 
 # `./dev matrix` writes everything below this line.
 results:
-  torch-1.0.0: {"passed": 492, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-1.0.1: {"passed": 285, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-26"}
-  torch-1.1.0: {"passed": 494, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-1.2.0: {"passed": 508, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-1.0.0: {"passed": 495, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-1.0.1: {"passed": 628, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-1.1.0: {"passed": 497, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-1.2.0: {"passed": 511, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-1.3.1: {"passed": 514, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-1.4.0: {"passed": 514, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-1.5.1: {"passed": 517, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
@@ -113,11 +113,11 @@ results:
   torch-2.10.0: {"passed": 535, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-2.11.0: {"passed": 535, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-2.12.1: {"passed": 535, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-2.13.0: {"passed": 317, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker"], "date": "2026-12-26"}
+  torch-2.13.0: {"passed": 677, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-2.14.1: {"passed": 535, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-2.15.0: {"passed": 535, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-2.16.0: {"passed": 535, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-2.14.1-freethreaded: {"passed": 532, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-2.14.1-freethreaded: {"passed": 537, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-2.14.1-wine: {"passed": 321, "failed": 5, "doctor": "passes", "stock_fails": ["resume", "break", "orphans", "dead_worker"], "date": "2026-12-29"}
   mxnet-1.3.1: {"passed": 109, "failed": 0, "date": "2026-12-29"}
   mxnet-1.4.1: {"passed": 110, "failed": 0, "date": "2026-12-29"}
