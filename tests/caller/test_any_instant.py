@@ -16,16 +16,15 @@ from support import (
     OPTIONS,
     PROMPT,
     RELEASE,
-    Calls,
     Iterable,
     Stream,
     all_gone,
-    first,
     fix,
     indices,
     job,
     persistent,
     posix,
+    results,
     signal_job,
     take,
     until,
@@ -134,9 +133,9 @@ def test_a_handled_signal_to_the_job_at_each_line_of_a_workers_start(name):
         return trace
 
     sys.settrace(trace)  # The worker inherits it.
-    batches = iter(loader(Calls(2, lambda _: len(done)), num_workers=1, collate_fn=first))
+    lines = results(lambda _: len(done), 2)
     sys.settrace(None)
-    assert next(batches) > 50 and len(list(batches)) == 1
+    assert lines[0] > 50 and len(lines) == 2
 
 
 @posix("SIGUSR1")
