@@ -127,7 +127,9 @@ def test_a_handled_signal_to_the_job_at_each_line_of_a_workers_start(name):
 
     def trace(frame, event, argument):
         place = frame.f_code.co_filename, frame.f_lineno
-        if os.getpid() != pid and place[0] in files and place not in done:
+        if place[0] not in files:
+            return None  # Before Python 3.11, wrapt's import fails if its lines are traced.
+        if os.getpid() != pid and place not in done:
             done.add(place)
             killpg(os.getpgrp(), signum)
         return trace
