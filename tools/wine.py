@@ -78,14 +78,17 @@ class Wine:
         return process.returncode
 
     def output(self, *args: str) -> bytes:
-        with self._start([str(self._home / "python.exe"), *args], subprocess.PIPE) as process:
-            return process.stdout.read()
+        """Only stdout, because Wine's server can list its leaked objects on stderr as it ends."""
+        command = [str(self._home / "python.exe"), *args]
+        return self._start(command, subprocess.PIPE, subprocess.PIPE).communicate()[0]
 
     def stop(self) -> None:
         """End every process of this Wine."""
         subprocess.run(["wineserver", "--kill"], env=self._environment())
 
-    def _start(self, command: List[str], output: int) -> "subprocess.Popen[bytes]":
+    def _start(
+        self, command: List[str], output: int, errors: int = subprocess.STDOUT
+    ) -> "subprocess.Popen[bytes]":
         # Python under Wine cannot start with a host's file or terminal as a standard stream.
         return subprocess.Popen(
             # Linux can put a randomized heap on the fixed address of Windows' shared page. Wine 8
@@ -95,7 +98,7 @@ class Wine:
             cwd=ROOT,
             stdin=subprocess.PIPE,
             stdout=output,
-            stderr=subprocess.STDOUT,
+            stderr=errors,
             start_new_session=True,
         )
 
