@@ -60,6 +60,8 @@ def measure(row: str, call: Callable[..., object], output: Callable[..., bytes])
     result: Dict[str, Any] = {"passed": total - skipped - sum(bad), "failed": sum(bad)}
     if row.startswith("torch"):
         found = json.loads(output("-m", "_torchfix_entry", "doctor", "--json"))
+        if not found["ok"]:
+            print(json.dumps(found, indent=2))  # The record does not say which experiment failed.
         result["doctor"] = "passes" if found["ok"] else "FAILS"
         result["stock_fails"] = [e["name"] for e in found["experiments"] if not e["stock"]["ok"]]
     return {**result, "date": datetime.date.today().isoformat()}
