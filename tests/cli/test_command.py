@@ -205,7 +205,9 @@ def test_run_takes_a_batch_file_and_passes_a_crashs_status(env, tmp_path):
 def test_run_passes_ctrl_c_and_leaves_no_orphan(execute):
     program = (
         "import os, time\n"
-        "try: print('worker', os.getpid(), flush=True); time.sleep(600)\n"
+        "try:\n"
+        "    print('worker', os.getpid(), flush=True)\n"
+        "    while True: time.sleep(0.01)\n"  # A signal just before a long sleep would wait for it.
         "except KeyboardInterrupt: print('caught', flush=True); time.sleep(600)"
     )
     job = execute(*COMMAND, "run", "-c", program)

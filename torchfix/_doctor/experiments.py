@@ -32,7 +32,7 @@ def catch_and_go_on() -> None:
     seen = [index_of(next(batches)) for _ in range(4)]
     try:
         say("ready")
-        time.sleep(600)
+        parts.wait_for_signal()
     except KeyboardInterrupt:
         time.sleep(0.3)  # A worker that cannot bear the signal has died of it by then.
     say("complete", seen + [index_of(batch) for batch in batches] == list(range(20)))

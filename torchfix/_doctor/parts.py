@@ -33,6 +33,12 @@ def wait_for(gate: str = "go") -> None:
         time.sleep(TICK)
 
 
+def wait_for_signal() -> None:
+    """Python runs the handler of a signal that comes just before a sleep only after that sleep."""
+    while True:
+        time.sleep(TICK)
+
+
 def quick(index: int) -> None:
     pass
 
