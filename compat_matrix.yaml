@@ -89,36 +89,37 @@ results:
   torch-1.0.1: {"passed": 628, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-1.1.0: {"passed": 497, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-1.2.0: {"passed": 511, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-1.3.1: {"passed": 514, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-1.4.0: {"passed": 514, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-1.5.1: {"passed": 517, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-1.6.0: {"passed": 517, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-1.7.1: {"passed": 531, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-1.3.1: {"passed": 517, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-1.4.0: {"passed": 517, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-1.5.1: {"passed": 520, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-1.6.0: {"passed": 520, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-1.7.1: {"passed": 534, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-1.8.1: {"passed": 531, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-1.9.1: {"passed": 531, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-1.10.2: {"passed": 524, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-1.11.0: {"passed": 531, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-1.12.1: {"passed": 531, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-1.13.1: {"passed": 531, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-2.0.1: {"passed": 531, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-1.10.2: {"passed": 527, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-1.11.0: {"passed": 534, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-1.12.1: {"passed": 534, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-1.13.1: {"passed": 534, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-2.0.1: {"passed": 534, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-2.1.2: {"passed": 534, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-2.2.2: {"passed": 534, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-2.3.1: {"passed": 534, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-2.4.1: {"passed": 534, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-2.5.1: {"passed": 534, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-2.6.0: {"passed": 535, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-2.7.1: {"passed": 535, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-2.8.0: {"passed": 535, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-2.9.1: {"passed": 535, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-2.10.0: {"passed": 535, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-2.11.0: {"passed": 535, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-2.12.1: {"passed": 535, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-2.4.1: {"passed": 537, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-2.5.1: {"passed": 537, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-2.6.0: {"passed": 538, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-2.7.1: {"passed": 538, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-2.8.0: {"passed": 538, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-2.9.1: {"passed": 538, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-2.10.0: {"passed": 538, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-2.11.0: {"passed": 538, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-2.12.1: {"passed": 538, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-2.13.0: {"passed": 677, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-2.14.1: {"passed": 535, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-2.15.0: {"passed": 535, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-2.16.0: {"passed": 535, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-2.14.1: {"passed": 538, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-2.15.0: {"passed": 538, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-2.16.0: {"passed": 538, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-2.14.1-freethreaded: {"passed": 537, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-2.14.1-wine: {"passed": 321, "failed": 5, "doctor": "passes", "stock_fails": ["resume", "break", "orphans", "dead_worker"], "date": "2026-12-29"}
+  torch-1.13.1-wine: {"passed": 321, "failed": 0, "doctor": "passes", "stock_fails": ["resume", "break", "orphans", "dead_worker"], "date": "2026-12-29"}
+  torch-2.14.1-wine: {"passed": 326, "failed": 0, "doctor": "passes", "stock_fails": ["resume", "break", "orphans", "dead_worker"], "date": "2026-12-29"}
   mxnet-1.3.1: {"passed": 109, "failed": 0, "date": "2026-12-29"}
   mxnet-1.4.1: {"passed": 110, "failed": 0, "date": "2026-12-29"}
   mxnet-1.9.1: {"passed": 110, "failed": 0, "date": "2026-12-29"}
