@@ -106,7 +106,7 @@ def test_a_jupyter_kernel(tmp_path, monkeypatch, watch):
         assert (
             cell("kept = loader(Samples(9), persistent_workers=True, worker_init_fn=None)") == "ok"
         )
-        stop = "print('press stop', flush=True); time.sleep(600)"
+        stop = "print('press stop', flush=True); wait_for_signal()"
         assert cell(f"for _ in kept: {stop}") == "KeyboardInterrupt"
         assert cell("assert list(map(index_of, kept)) == list(range(9))") == "ok"
         show = "print('pids', *(p.pid for p in mp.active_children()), flush=True)"

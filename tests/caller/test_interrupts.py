@@ -117,7 +117,7 @@ def test_the_grace_is_skipped_although_the_workers_report_the_ctrl_c_late():
 def sampler_that_blocks():
     yield from ([index] for index in range(6))
     say("ready")
-    time.sleep(600)
+    parts.wait_for_signal()
 
 
 @fix("interrupts")
