@@ -94,16 +94,16 @@ results:
   torch-1.5.1: {"passed": 520, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-1.6.0: {"passed": 520, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-1.7.1: {"passed": 534, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-1.8.1: {"passed": 531, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-1.8.1: {"passed": 534, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-1.9.1: {"passed": 534, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-1.10.2: {"passed": 527, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-1.11.0: {"passed": 534, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-1.12.1: {"passed": 534, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-1.13.1: {"passed": 534, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-2.0.1: {"passed": 534, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-2.1.2: {"passed": 534, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-2.2.2: {"passed": 534, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-2.3.1: {"passed": 534, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-2.1.2: {"passed": 537, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-2.2.2: {"passed": 537, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-2.3.1: {"passed": 537, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-2.4.1: {"passed": 537, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-2.5.1: {"passed": 537, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-2.6.0: {"passed": 538, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
