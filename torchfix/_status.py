@@ -73,7 +73,9 @@ def _framework(name: str) -> Framework:
     target = gate.targets.get(name)
     if target is None:
         version = getattr(sys.modules.get(name), "__version__", None)
-        reason = "not imported" if _patching.enabled else "torchfix is off"
+        # On torch 1.0, `import torch` does not import the loader, so there is nothing to patch yet.
+        waiting = "its DataLoader is not imported yet" if name in sys.modules else "not imported"
+        reason = waiting if _patching.enabled else "torchfix is off"
         return {
             "version": str(version) if version else None,
             "layout": None,
@@ -116,4 +118,5 @@ def _why_all_off(current: settings.Settings, frameworks: Dict[str, Framework]) -
     if any(framework["on"] for framework in frameworks.values()):
         return None
     problems = [target.problem for target in gate.targets.values()]
-    return problems[0] if problems else "torch is not imported yet"
+    awaited = "torch.utils.data" if "torch" in sys.modules else "torch"
+    return problems[0] if problems else f"{awaited} is not imported yet"

@@ -159,3 +159,15 @@ def test_a_warning_of_ours_does_not_end_a_program_under_w_error(execute):
     job = execute(sys.executable, "-Werror", "-c", "import torchfix", TORCHFIX_GRACE_SECONDS="x")
     job.finish()
     assert job.stderr.count("TORCHFIX_GRACE_SECONDS") == 1
+
+
+@pytest.mark.once
+def test_the_status_does_not_call_an_imported_torch_not_imported(execute):
+    code = (
+        "import sys, types, torchfix; sys.modules['torch'] = types.ModuleType('torch');"
+        "facts = torchfix.status();"  # As after `import torch` on 1.0, which leaves out the loader.
+        "print('why', facts['frameworks']['torch']['reason'], end=' | ');"
+        "print(facts['fixes']['worker']['reason'])"
+    )
+    reasons = "its DataLoader is not imported yet | torch.utils.data is not imported yet"
+    assert execute(sys.executable, "-c", code).wait_for("why") == reasons
