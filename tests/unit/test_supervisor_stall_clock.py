@@ -27,6 +27,11 @@ def test_at_the_threshold_and_each_time_that_the_wait_has_doubled(reports):
     assert reports(range(40)) == [(8, 8), (16, 16), (32, 32)]
 
 
+@pytest.mark.parametrize("first_look", [1, 7, 30])
+def test_the_default_threshold_is_kept_whenever_the_supervisor_first_looks(reports, first_look):
+    assert reports(range(first_look, 400), threshold=300) == [(300, 300)]
+
+
 def test_never_with_a_threshold_of_zero(reports):
     assert reports(range(40), threshold=0) == []
 

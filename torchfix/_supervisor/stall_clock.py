@@ -27,7 +27,8 @@ class StallClock:
             self._call, self._waited, self._due = call, 0.0, self._threshold
         if call is None or not self._threshold or has_overslept:
             return
-        if now - call.began_at < self._threshold / 8 or self._is_paused(call):
+        # Looking for a pause walks the caller's stack, which a call that has just begun is spared.
+        if now - call.began_at >= min(self._threshold / 8, 1) and self._is_paused(call):
             return
         self._waited += now - since
         if self._waited >= self._due:
