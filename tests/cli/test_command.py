@@ -280,4 +280,4 @@ def test_the_sdist_installs_outside_the_checkout_and_runs_doctor(tmp_path):
     assert scratch.start() == "False\n"
     launch = script(tmp_path / "launch.sh", f'#!/bin/sh\nPYTHONPATH=/src "$1" -c "{IS_ON}"')
     assert scratch.command("run", launch, scratch.python) == "True\n"
-    assert "torchfix passes 7" in run(scratch.python.with_name("torchfix-dataloader"), "doctor")
+    assert "torchfix passes 8" in run(scratch.python.with_name("torchfix-dataloader"), "doctor")

@@ -15,6 +15,7 @@ from .failures import Failure
 from .framing import HEADER, MOST_BYTES, SHORTEST, Packet
 
 _ANCILLARY = socket.CMSG_SPACE(4 * framing.MOST_DESCRIPTORS) if framing.HAS_DESCRIPTORS else 0
+# This is for `recvmsg` alone. Linux ignores MSG_CMSG_CLOEXEC in other calls, but gVisor fails them.
 _FLAGS = framing.DO_NOT_WAIT | int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 _EMPTY = memoryview(b"")
 
@@ -69,7 +70,7 @@ class Receiver:
             if ancillary:
                 self._keep(array("i", ancillary[0][2]).tolist())
         else:
-            part = self.end.recv(size, _FLAGS)
+            part = self.end.recv(size, framing.DO_NOT_WAIT)
         if not part:
             raise EOFError
         if len(part) < size:
@@ -90,7 +91,7 @@ class Receiver:
 
     def _read_body(self) -> bool:
         assert self._missing is not None
-        count = self.end.recv_into(self._missing[:MOST_BYTES], 0, _FLAGS)
+        count = self.end.recv_into(self._missing[:MOST_BYTES], 0, framing.DO_NOT_WAIT)
         if not count:
             raise EOFError
         self._missing = self._missing[count:] if count < len(self._missing) else None

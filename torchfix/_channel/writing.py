@@ -8,6 +8,7 @@ makes the sender wait until the receiver reads, with no request and no reply.
 
 import errno
 import os
+import select
 import socket
 import stat
 import sys
@@ -78,11 +79,23 @@ def _write_frame(end: socket.socket, parts: List[Bytes], numbers: Sequence[int] 
         return
     while parts:
         some = parts if sum(map(len, parts)) <= MOST_BYTES else [parts[0][:MOST_BYTES]]
-        sent, numbers = end.sendmsg(some, _rights(numbers), _FLAGS), ()
+        sent, numbers = _send(end, some, numbers), ()
         while parts and sent >= len(parts[0]):
             sent -= len(parts.pop(0))
-        if sent:  # A signal has cut the call short.
+        if sent:
             parts[0] = memoryview(parts[0])[sent:]
+
+
+def _send(end: socket.socket, parts: List[Bytes], numbers: Sequence[int]) -> int:
+    """gVisor drops the descriptors of a call that finds the socket full and waits, so a call with
+    descriptors never waits."""
+    while True:
+        try:
+            return end.sendmsg(parts, _rights(numbers), _FLAGS_FOR_NOW if numbers else _FLAGS)
+        except BlockingIOError:
+            room = select.poll()
+            room.register(end, select.POLLOUT)
+            room.poll()
 
 
 def _rights(numbers: Sequence[int]) -> List[Tuple[int, int, bytes]]:

@@ -16,6 +16,16 @@ from .parts import Samples, index_of, loader, say
 PROMPT = 3.0  # This many seconds tell a stall from none, with room for a busy machine.
 
 
+def load_ordinary_batches() -> None:
+    pairs = zip(*(loader(parts.Records(256), batch_size=32, num_workers=n) for n in (2, 0)))
+    say("same", sum(parts.are_equal(*pair) for pair in pairs))
+
+
+def ordinary(job: Job) -> None:
+    require(job.wait_for("same") == "8", "batches differ from those without workers")
+    job.finish()
+
+
 def wait_on_native_code() -> None:
     list(loader(Samples(work=parts.blocked_in_native_code)))
 
@@ -142,6 +152,7 @@ def kept_batches(job: Job) -> None:
 
 
 EXPERIMENTS = (
+    ("Images, labels and paths arrive intact", load_ordinary_batches, ordinary),
     ("Ctrl-C ends workers stuck in native code", wait_on_native_code, ctrl_c),
     ("A caught Ctrl-C loses no batch", catch_and_go_on, resume),
     (f"{system.TERM.name} leaves time for a checkpoint", checkpoint_on_sigterm, sigterm),

@@ -69,6 +69,21 @@ class Samples(Dataset):  # type: ignore[misc]
         return torch.full((4,), float(index))
 
 
+class Records(Samples):
+    """A batch of 32 has many tensors, a large one, and a pickle that a socket cannot hold."""
+
+    def __getitem__(self, index: int) -> Any:
+        labels = {f"label {n}": torch.full((3,), float(index + n)) for n in range(20)}
+        texts = {"path": f"/data/train/{index:05}.jpeg", "caption": f"{index:10}" * 1000}
+        return {"image": torch.full((3, 64, 64), float(index)), **labels, **texts}
+
+
+def are_equal(one: Any, other: Any) -> bool:
+    """For two batches of `Records`."""
+    pairs = ((one[key], other[key]) for key in other)
+    return all(a.equal(b) if torch.is_tensor(a) else a == b for a, b in pairs)
+
+
 def _ignore_hardware_warnings() -> None:
     warnings.filterwarnings("ignore", "This DataLoader will create|CUDA initialization")
 
