@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 import warnings
 from pathlib import Path
 
@@ -234,8 +235,9 @@ def test_a_stateful_loader_names_a_sample_times_out_and_is_released():
     warnings.simplefilter("ignore")  # torchdata calls what torch has deprecated
     source = StatefulDataLoader(Calls(2, fails_or_hangs), num_workers=1)
     batches = iter(source)
-    with pytest.raises(ZeroDivisionError, match="while it loaded sample 0 of batch 0"):
+    with pytest.raises(ZeroDivisionError) as caught:
         next(batches)
+    assert "while it loaded sample 0 of batch 0" in "".join(traceback.format_tb(caught.tb))
     with pytest.raises(RuntimeError, match="timed out after 2 seconds"):
         next(batches)
     torchfix.release(source)

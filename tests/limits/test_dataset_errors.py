@@ -108,5 +108,16 @@ def test_an_error_that_survives_on_stock_is_the_same():
         with pytest.raises(Exception) as caught:
             next(batches)
         error = caught.value
-        vars(error).pop("__notes__", None)  # Ours says which sample it was.
         say(ascii(traceback.format_exception_only(type(error), error)), error.__cause__)
+
+
+def raises_value_error(index):
+    raise ValueError("bad sample")
+
+
+@parity
+def test_the_last_line_of_the_traceback_is_the_error_itself():
+    try:
+        list(loader(Calls(1, raises_value_error)))
+    except ValueError:
+        say(traceback.format_exc().strip().splitlines()[-1])

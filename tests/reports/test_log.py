@@ -6,9 +6,9 @@ import os
 import re
 import signal
 import socket
-import sys
 import threading
 import time
+import traceback
 import warnings
 
 import pytest
@@ -16,6 +16,7 @@ from support import (
     CUT_SHORT,
     LOGGED,
     PROMPT,
+    RELEASE,
     Calls,
     Stream,
     all_gone,
@@ -176,17 +177,14 @@ def fails_at_6(index):
 
 
 def origin_of(batches, kind):
-    """What the error's note says, and that the log says the same."""
-    records = listen()
+    """What the error's traceback says, and that the log says the same."""
     with pytest.raises(kind) as caught:
         list(batches)
     assert "torchfix:" not in str(caught.value)
     (message,) = {line["message"] for line in events()[:1] if line["event"] == "dataset_error"}
     origin = re.match(r"\w+ was raised in (.*)\.\n", message).group(1)
-    if sys.version_info >= (3, 11):
-        assert caught.value.__notes__ == [f"torchfix: raised in {origin}."] and not records
-    else:
-        assert records[0].getMessage() == f"torchfix: {message}"
+    if RELEASE >= (1, 2) or "KeyError" not in message:  # Those raise a KeyError in their own way.
+        assert f'File "<torchfix: raised in {origin}>"' in "".join(traceback.format_tb(caught.tb))
     return re.sub(r"pid \d+", "pid", origin)
 
 
@@ -223,7 +221,7 @@ def test_an_iterables_error_names_its_batch():
 def test_an_error_of_worker_init_fn_is_not_blamed_on_a_sample():
     with pytest.raises(ValueError) as caught:
         list(loader(Samples(2), worker_init_fn=bad_collate))
-    assert not hasattr(caught.value, "__notes__") and not events()
+    assert "raised in" not in "".join(traceback.format_tb(caught.tb)) and not events()
 
 
 @linux("the stack of a worker that holds the GIL")

@@ -31,7 +31,7 @@ LEVELS = {
     "cut_short": logging.WARNING,
     "worker_death": logging.ERROR,
     "worker_kill": logging.WARNING,
-    "dataset_error": logging.INFO if hasattr(BaseException, "add_note") else logging.WARNING,
+    "dataset_error": logging.INFO,
     "stock": logging.INFO,
 }
 # Without a handler, only these go to stderr. The others repeat an exception, or are routine.

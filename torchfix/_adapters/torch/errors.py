@@ -48,7 +48,7 @@ def _rebuild(wrapper_class: type, state: Dict[str, Any], pickled_kind: bytes) ->
     origin = vars(wrapper).pop("torchfix_origin", None)
     if origin:
         events.on_dataset_error(kind.__name__, origin, wrapper.exc_msg)
-        reraise = partial(_with_note, f"torchfix: raised in {origin}.", reraise)
+        reraise = partial(_through_frame, origin, reraise)
     if hasattr(wrapper, "reraise"):
         wrapper.reraise = partial(reraise, copy.copy(wrapper).reraise)
     elif kind is not KeyError:  # Before 1.2, `next()` calls the class, and looks for that one.
@@ -69,13 +69,14 @@ def _reraise(
         raise error from Traceback(text)
 
 
-def _with_note(note: str, reraise: Callable[..., None], *args: object) -> None:
-    try:
-        reraise(*args)
-    except Exception as error:
-        with suppress(Exception):  # Notes need Python 3.11, and a class may be frozen.
-            error.add_note(note)
-        raise
+def _through_frame(origin: str, reraise: Callable[..., None], *args: object) -> None:
+    """Raise through a frame that has the origin as its file name.
+
+    Programs match an error's text, its cause and the last line of its traceback. A note would
+    become that line, whereas a frame changes none of the three.
+    """
+    code = compile("reraise(*args)", f"<torchfix: raised in {origin}>", "exec")
+    exec(code, {"reraise": reraise, "args": args})
 
 
 def _shows(error: Exception, traceback: str) -> bool:
