@@ -13,6 +13,7 @@ from support import (
     LONG,
     MODULE,
     RELEASE,
+    ctrl_c,
     fcntl,
     indices,
     job,
@@ -183,3 +184,29 @@ def test_what_a_module_holds_at_exit(held, handled):
     batches = loader(range(8), **({"persistent_workers": True} if held == "loader" else {}))
     KEPT.append({"iterator": iter, "subclass": Loud}.get(held, lambda same: same)(batches))
     say(take(iter(KEPT[0]), 8))
+
+
+def cb(run):
+    run()
+
+
+def __del__(run):
+    run()
+
+
+@parity(start_method="fork")
+@pytest.mark.parametrize("name", ["cb", "__del__"])
+def test_ctrl_c_runs_finally_whatever_the_functions_around_the_loader_are_named(name):
+    globals()[name](lambda: KEPT.append(iter(loader(Samples(1, lambda _: cb(waits_to_clean_up))))))
+    until(lambda: said("busy"))
+    ctrl_c()
+    KEPT.clear()
+    say(said("cleaned"))
+
+
+def waits_to_clean_up():
+    try:
+        say("busy")
+        parts.wait_for_signal()
+    finally:
+        say("cleaned")

@@ -13,7 +13,9 @@ _PACKAGES = ("torchfix", "torch", "torchdata", "mxnet", "wrapt")
 _STANDARD = (os.path.dirname(os.__file__), "<frozen ")
 # These are the instructions of `try` and `with`, before and from Python 3.11.
 _CATCHING = {"SETUP_EXCEPT", "SETUP_FINALLY", "SETUP_WITH", "PUSH_EXC_INFO"}
-_FINALIZERS = ("__del__", "_until_dropped", "cb")  # The last is importlib's callback.
+_PACKAGE = __name__.partition(".")[0]
+_CALLBACKS = (("importlib._bootstrap", "cb"), (f"{_PACKAGE}._caller.finalizers", "_until_dropped"))
+_WORKERS_FIRST = (f"{_PACKAGE}._worker.main", "main")
 _ROOT = os.path.dirname(os.path.dirname(sys._getframe().f_code.co_filename))
 _RUNTIME = "adapters base caller channel group patching reports supervisor worker".split()
 _OURS = tuple(os.path.join(_ROOT, f"_{folder}", "") for folder in _RUNTIME)
@@ -41,11 +43,17 @@ def dump(thread: Optional[int]) -> bytes:
 
 def in_finalizer(frame: Optional[FrameType]) -> bool:
     """Whether an exception would be printed and dropped, as far as the frames show that."""
-    return frame is not None and any(
-        each.f_code.co_name in _FINALIZERS
-        or each.f_globals.get("__name__") in ("weakref", "_weakrefset")
-        for each, _ in traceback.walk_stack(frame)
-    )
+    while frame is not None:
+        module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
+        if (
+            name == "__del__"
+            or module in ("weakref", "_weakrefset")
+            or (module, name) in _CALLBACKS
+        ):
+            return True
+        # A forked worker also has the frames of the code that started its loader. They never run.
+        frame = None if (module, name) == _WORKERS_FIRST else frame.f_back
+    return False
 
 
 def may_catch(frame: Optional[FrameType], signum: int, below: CodeType) -> bool:
