@@ -219,18 +219,16 @@ def test_the_setting_spares_a_loader_with_its_own_time_out_or_no_workers():
         assert indices(loader(Samples(1, slow), **options)) == [0]
 
 
-def among_many_threads(index, work):
+def among_many_threads(index):
     start_many_threads()
-    work(index)
+    parts.blocked(index)
 
 
 @fix("stall_report")
 @job(start_method="fork")
-@pytest.mark.parametrize("work", ["blocked", "blocked_in_native_code"])
-def test_the_loading_thread_is_found_among_over_a_hundred(work):
-    samples = Samples(1, lambda index: among_many_threads(index, getattr(parts, work)))
-    batches = iter(loader(samples, timeout=0.1, num_workers=1))
+def test_the_loading_thread_is_found_among_over_a_hundred():
+    batches = iter(loader(Samples(1, among_many_threads), timeout=0.1, num_workers=1))
     until(lambda: said("busy"))
-    with pytest.raises(RuntimeError, match=f"(?s)in among_many_threads\n.*in {work}\n"):
+    with pytest.raises(RuntimeError, match="(?s)in among_many_threads\n.*in blocked\n"):
         next(batches)
     torchfix.release()

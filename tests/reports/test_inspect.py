@@ -1,6 +1,7 @@
 """`inspect` asks a running job, and never disturbs it."""
 
 import ctypes
+import faulthandler
 import json
 import multiprocessing
 import os
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import pytest
 from support import (
+    HAS_GIL,
     PROMPT,
     Calls,
     first,
@@ -28,6 +30,7 @@ from support import (
 
 import torchfix
 from torchfix._base import processes, signals, system
+from torchfix._channel import files, requests
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader, say
 
@@ -77,7 +80,7 @@ def spins_with_gil(index):
 
 def among_many_threads(index):
     start_many_threads()
-    parts.blocked_in_native_code(index)
+    parts.blocked(index)
 
 
 def find(name):
@@ -222,44 +225,48 @@ def waits_for_a_lock(index):
     threading.Event().wait()
 
 
-def computes_and_naps(index):
-    say("busy", os.getpid())
-    while True:
-        sum(range(20000))
-        naps(index)
-
-
-def between_loaders(work, signals_are=""):
+def between_loaders(work):
     list(loader(Samples(2)))
-    if signals_are:
-        handler = signal.SIG_DFL if "reset" in signals_are else lambda *_: say("disturbed")
-        for signum in range(signal.SIGRTMIN, signal.SIGRTMAX):  # Lightning resets them so.
-            signal.signal(signum, handler)
-    if "again" in signals_are:
-        list(loader(Samples(2)))
+    faulthandler.unregister(signals.DUMP)
+    signal.signal(signals.DUMP, lambda *_: say("disturbed"))
     find(work)(0)
 
 
+def runs_bytecode(index):
+    say("busy", os.getpid())
+    while True:
+        sum(each for each in range(9))
+
+
 @fix("stall_report")
-@pytest.mark.parametrize(
-    "work, signals_are, has_stack",
-    [
-        ("waits_for_a_lock", "", True),
-        ("spins_with_gil", "", True),
-        ("sleeps_with_gil", "", False),
-        ("computes_and_naps", "", False),
-        ("waits_for_a_lock", "reset", False),
-        ("waits_for_a_lock", "reset, and used again", True),
-        ("waits_for_a_lock", "the program's", False),
-    ],
-)
-def test_with_no_loader_a_stack_is_taken_if_that_is_harmless(launch, work, signals_are, has_stack):
-    job = launch(between_loaders, work, signals_are)
+@pytest.mark.parametrize("work", ["waits_for_a_lock", "runs_bytecode"])
+def test_with_no_loader_no_signal_is_sent_and_there_is_no_stack(launch, work):
+    job = launch(between_loaders, work)
     job.wait_for("busy")
-    if work in ("waits_for_a_lock", "sleeps_with_gil"):
-        asleep(job, job.pid)
     (process,) = ask(job.pid)
-    assert process["loaders"] == [] and (work in functions(process)) == has_stack
+    assert (process["loaders"], process["stack"]) == ([], None)
+    assert not job.said("disturbed") and not job.stderr and job.status is None
+
+
+def starve_our_thread(signals_are):
+    batches = iter(loader(Samples()))
+    if signals_are:
+        handler = signal.SIG_DFL if signals_are == "reset" else lambda *_: say("disturbed")
+        for signum in range(signal.SIGRTMIN, signal.SIGRTMAX):  # Lightning resets them so.
+            signal.signal(signum, handler)
+        sleeps_with_gil(0)
+    sys.setswitchinterval(600)
+    threading.Thread(target=runs_bytecode, args=[batches]).start()
+
+
+@pytest.mark.skipif(not HAS_GIL, reason="needs a GIL")
+@fix("stall_report")
+@pytest.mark.parametrize("signals_are", ["", "reset", "the program's"])
+def test_a_silent_thread_of_ours_is_not_signalled_unless_that_is_harmless(launch, signals_are):
+    job = launch(starve_our_thread, signals_are)
+    job.wait_for("busy")
+    (process,) = ask(job.pid)
+    assert process["stack"] is None and len(process["loaders"]) == 1
     assert not job.said("disturbed") and not job.stderr and job.status is None
 
 
@@ -332,8 +339,8 @@ def test_a_program_that_has_reused_our_descriptor_is_left_alone(launch):
 def test_disable_takes_back_the_descriptor_and_the_signals():
     def traces():
         links = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
-        handled = [not system.has_default_action(s) for s in (signals.DUMP, signals.DUMP_OWN)]
-        return [any("torchfix" in os.path.basename(link) for link in links), *handled]
+        is_handled = not system.has_default_action(signals.DUMP)
+        return [any("torchfix" in os.path.basename(link) for link in links), is_handled]
 
     assert all(traces())
     torchfix.disable()
@@ -342,8 +349,22 @@ def test_disable_takes_back_the_descriptor_and_the_signals():
 
 @parity
 def test_the_programs_own_use_of_our_signals_stands():
-    for signum in (signals.DUMP, signals.DUMP_OWN, signals.FORK_ALARM):
+    for signum in (signals.DUMP, signals.FORK_ALARM):
         signal.signal(signum, lambda signum, _: say("handled", signum))
         assert len(list(loader(Samples(2), collate_fn=first))) == 2
         os.kill(os.getpid(), signum)
     until(lambda: not multiprocessing.active_children(), PROMPT)
+
+
+@job
+def test_threads_that_start_their_first_loaders_together_leave_one_answer_file():
+    together, make = threading.Barrier(2), files.memory_file
+    files.memory_file = lambda name: (together.wait(), make(name))[1]
+    requests.refuse()
+    threads = [threading.Thread(target=requests.accept) for _ in range(2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    links = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
+    assert sum(requests.NAME in link for link in links) == 1

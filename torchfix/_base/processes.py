@@ -4,7 +4,7 @@ import io
 import os
 import signal
 from contextlib import suppress
-from typing import Dict, List, Optional, Sequence
+from typing import Dict, List, Optional, Sequence, Union
 
 from . import system
 from .protocols import Source
@@ -20,7 +20,7 @@ def read(path: str) -> str:
         return ""
 
 
-def stat(pid: int) -> List[str]:
+def stat(pid: Union[int, str]) -> List[str]:
     """The fields of /proc/PID/stat from the state on: state, parent, group, session, ..."""
     return read(f"{PROC}/{pid}/stat").rpartition(")")[2].split()
 
@@ -29,8 +29,8 @@ def state(pid: int) -> str:
     return "".join(stat(pid)[:1])
 
 
-def cpu_ticks(pid: int) -> int:
-    return sum(map(int, stat(pid)[11:13]))
+def cpu_ticks(pid: int, thread: int = 0) -> int:
+    return sum(map(int, stat(f"{pid}/task/{thread}" if thread else pid)[11:13]))
 
 
 def details(pid: int) -> Dict[str, str]:

@@ -22,10 +22,8 @@ def existing(*names: str) -> Tuple[int, ...]:
 
 
 # These go only to a process that has registered them with faulthandler. They ask for the stacks of
-# all threads, for that of the thread that gets the signal, and for a report of a hang in fork.
-DUMP, DUMP_OWN, FORK_ALARM = (
-    signal.SIGRTMAX - below if hasattr(signal, "SIGRTMAX") else 0 for below in (3, 4, 5)
-)
+# all threads, and for a report of a hang in fork.
+DUMP, FORK_ALARM = (signal.SIGRTMAX - n if hasattr(signal, "SIGRTMAX") else 0 for n in (3, 5))
 # Our threads block these, which are all but the signals of a crash, so that the program gets them.
 ASYNCHRONOUS = {*range(1, 32), *range(getattr(signal, "SIGRTMIN", 32), signal.NSIG)}.difference(
     existing("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL")

@@ -11,18 +11,17 @@ The kernel lets only the same user and root in there, and a file with no name ca
 import os
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import NamedTuple, Optional
+from typing import Dict, List, NamedTuple, Optional
 
 from .._base import processes, signals
 from . import files
 
 NAME = "torchfix-answers"
-PROTOCOL = 1  # Raise it when an answer or the status file changes.
+PROTOCOL = 2  # Raise it when an answer or the status file changes.
 
 
 class _AnswerFile(NamedTuple):
     descriptor: int
-    pid: int  # A forked child has its parent's, until it makes a loader.
     identity: os.stat_result
 
     def is_open(self) -> bool:
@@ -32,42 +31,45 @@ class _AnswerFile(NamedTuple):
         return False
 
 
-_file: Optional[_AnswerFile] = None
+_files: Dict[int, _AnswerFile] = {}  # by pid, as a forked child has its parent's at first
 
 
 def accept() -> None:
     """Let this process be asked, where the system allows that. It is safe to repeat."""
-    global _file
     if not signals.DUMP:
         return
     import fcntl
 
-    with suppress(OSError):
-        if not (_file and _file.pid == os.getpid() and _file.is_open()):
-            refuse()
-            with files.memory_file(f"{NAME}-{PROTOCOL}-{os.getpid()}") as file:
-                fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
-                descriptor = fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3)  # stdin may be closed.
-            _file = _AnswerFile(descriptor, os.getpid(), os.fstat(descriptor))
-        if not (
-            signals.register_dump(signals.DUMP, _file.descriptor, all_threads=True)
-            and signals.register_dump(signals.DUMP_OWN, _file.descriptor, all_threads=False)
-        ):
+    pid = os.getpid()
+    with suppress(OSError, KeyError):
+        _close(
+            [owner for owner, file in list(_files.items()) if owner != pid or not file.is_open()]
+        )
+        if pid not in _files:
+            with files.memory_file(f"{NAME}-{PROTOCOL}-{pid}") as made:
+                fcntl.fcntl(made, fcntl.F_SETFL, os.O_APPEND)
+                descriptor = fcntl.fcntl(made, fcntl.F_DUPFD_CLOEXEC, 3)  # stdin may be closed.
+            new = _AnswerFile(descriptor, os.fstat(descriptor))
+            if _files.setdefault(pid, new) is not new:  # Another thread has started a loader too.
+                os.close(descriptor)
+        if not signals.register_dump(signals.DUMP, _files[pid].descriptor, all_threads=True):
             refuse()
 
 
 def refuse() -> None:
-    global _file
-    file, _file = _file, None
-    if file is not None:
-        if file.is_open():
-            os.close(file.descriptor)
+    if _files:
         signals.unregister_dump(signals.DUMP)
-        signals.unregister_dump(signals.DUMP_OWN)
+    _close(list(_files))
+
+
+def _close(owners: List[int]) -> None:
+    for file in [_files.pop(owner, None) for owner in owners]:
+        if file is not None and file.is_open():
+            os.close(file.descriptor)
 
 
 def answer(text: bytes) -> None:
-    file = _file
+    file = _files.get(os.getpid())
     if file is not None and file.is_open():
         os.write(file.descriptor, text)
 

@@ -1,22 +1,25 @@
 """Get the stack of another process's main thread, without disturbing that process.
 
-A thread of ours in it is asked first. That answers with the GIL in hand, so no frame can change
-under it. If it is silent, native code holds the GIL, and only faulthandler's signal handler can
-run. That may read another thread's frames only because they now stand still. A signal also ends a
-`sleep` or a `poll` early, which native code may not expect, so it goes to no thread in such a call.
+A thread of ours in it, the helper, is asked first. That answers with the GIL in hand, so no frame
+can change under it. If it is silent because native code holds the GIL, only faulthandler's signal
+handler can run, and the helper is sent that signal.
+
+That handler reads frames with no lock. On Python 3.11 it crashes the process if a thread pushes or
+pops one meanwhile. So the signal goes to no thread of the program's, and it goes only once the
+kernel's counters show that none of them runs bytecode. No stack is better than a crash.
 """
 
 import time
-from typing import Callable, Dict, List, NamedTuple, Optional, Sequence
+from typing import Callable, Dict, NamedTuple, Sequence, Tuple
 
 from .._base import clock, processes, signals
 from .._channel.status import DUMP_BYTES
 from . import stacks
 from .facts import Stack
 
-# The kernel goes back into these waits after a signal, or else their callers must expect a wake-up.
-_RESTARTED = ("futex", "pipe_read", "pipe_wait", "do_wait")
-_STEADY = 0.1  # A main thread takes a signal only if it has begun no wait for this long.
+# A thread that wants the GIL asks for it every 5 ms, and the kernel counts CPU time in 10 ms.
+_WATCH = 0.06
+_Activity = Dict[int, Tuple[int, int]]  # by thread, how often it has slept, and its CPU time
 
 
 class Subject(NamedTuple):
@@ -29,62 +32,66 @@ class Subject(NamedTuple):
 
 
 def take(subjects: Sequence[Subject], patience: float) -> Dict[int, Stack]:
-    """The stacks that could be had, by pid. Each of three attempts waits `patience` at most."""
+    """The stacks that could be had, by pid. Each of two attempts waits `patience` at most."""
     counts = {each.pid: each.answers() for each in subjects}
-    waits, start = {each.pid: _waits(each.pid) for each in subjects}, clock.now()
-    asked = {each.pid for each in subjects if each.ask()}
-    while any(
-        each.answers() == counts[each.pid]
-        and clock.now() - start < (patience if each.pid in asked else _STEADY)
-        for each in subjects
-    ):
+    asked, deadline = [each for each in subjects if each.ask()], clock.now() + patience
+
+    def is_silent(subject: Subject) -> bool:
+        return subject.answers() == counts[subject.pid]
+
+    while any(map(is_silent, asked)) and clock.now() < deadline:
         time.sleep(0.005)
-    texts = {each.pid: each.read() for each in subjects if each.answers() != counts[each.pid]}
-    silent = [each for each in subjects if each.pid not in texts and each.may_signal]
-
-    def send(subject: Subject) -> bool:
-        # Only a helper's silence shows that the GIL is held, and it cannot get past 100 threads.
-        may_use_helper = subject.pid in asked and subject.pid not in texts
-        return _signal(subject, may_use_helper, _waits(subject.pid) == waits[subject.pid])
-
-    texts.update(_by_signal(silent, send, patience))
-    crowded = [each for each in silent if stacks.is_truncated(texts.get(each.pid, ""))]
-    texts.update(_by_signal(crowded, send, patience))
-    return {pid: stacks.parse(text) for pid, text in texts.items()}
-
-
-def _by_signal(
-    subjects: List[Subject], send: Callable[[Subject], bool], patience: float
-) -> Dict[int, str]:
-    old = {each.pid: each.read() for each in subjects}
-    # Only an answer frees the room. A process that has filled it has been stuck ever since.
-    full = {pid: text for pid, text in old.items() if len(text) > DUMP_BYTES // 2}
-    sent = [each for each in subjects if each.pid not in full and send(each)]
+    before = {each.pid: _activity(each.pid) for each in asked if is_silent(each)}
+    time.sleep(_WATCH if before else 0)
+    silent, sent = list(filter(is_silent, asked)), []
+    texts = {each.pid: each.read() for each in asked}
+    for each in silent:
+        # Only an answer frees the room. A process that has filled it has been stuck ever since.
+        if len(texts[each.pid]) <= DUMP_BYTES // 2:
+            start = len(texts.pop(each.pid))
+            if each.may_signal and _signal(each, before[each.pid]):
+                sent.append((each, start))
     new: Dict[int, str] = {}
     deadline = clock.now() + patience
     while sent:
-        before, new = new, {each.pid: each.read()[len(old[each.pid]) :] for each in sent}
-        if clock.now() > deadline or (new == before and all(new.values())):
+        old, new = new, {each.pid: each.read()[start:] for each, start in sent}
+        if clock.now() > deadline or (new == old and all(new.values())):
             break
         time.sleep(0.02)
-    return {**full, **new}
+    return {pid: stacks.parse(text) for pid, text in {**texts, **new}.items()}
 
 
-def _signal(subject: Subject, may_use_helper: bool, is_steady: bool) -> bool:
-    pid, state = subject.pid, processes.state(subject.pid)
-    if state == "R" and is_steady:
-        return _send(pid, pid, signals.DUMP_OWN)
-    helper = state in ("R", "S", "D") and may_use_helper and (subject.helper or find_helper(pid))
-    if helper:
-        return _send(pid, helper, signals.DUMP)
-    wait = processes.waits_in(pid)
-    is_harmless = state == "S" and is_steady and any(name in wait for name in _RESTARTED)
-    return is_harmless and _send(pid, pid, signals.DUMP_OWN)
+def _activity(pid: int) -> _Activity:
+    def sleeps(thread: int) -> int:
+        return int(processes.details(thread).get("voluntary_ctxt_switches", 0))
+
+    return {each: (sleeps(each), processes.cpu_ticks(pid, each)) for each in processes.threads(pid)}
 
 
-def _waits(pid: int) -> Optional[str]:
-    """How often the main thread has gone to sleep. If that moves, it may soon sleep again."""
-    return processes.details(pid).get("voluntary_ctxt_switches")
+def stands_still(before: _Activity, after: _Activity, helper: int) -> bool:
+    """Whether one thread has kept the GIL in native code all the time between these two looks.
+
+    The helper has then woken again and again to ask for it. It does so too while busy threads pass
+    the GIL among themselves, but each of those both computes and sleeps.
+    """
+    changes = {
+        t: (n - before[t][0], cpu - before[t][1]) for t, (n, cpu) in after.items() if t in before
+    }
+    is_asking = changes.pop(helper, (0, 0))[0] >= 4
+    return is_asking and before.keys() == after.keys() and not any(map(all, changes.values()))
+
+
+def _signal(subject: Subject, before: _Activity) -> bool:
+    """Linux gives a signal to the thread whose id it is sent to, unless that one blocks it."""
+    helper = subject.helper or find_helper(subject.pid)
+    details = processes.details(helper)
+    is_caught = signals.DUMP and processes.in_mask(details.get("SigCgt", "0"), signals.DUMP)
+    # A supervisor is also silent while it writes a report, in which it naps and runs by turns.
+    is_napping = processes.waits_in(helper).startswith(("hrtimer", "do_select", "poll"))
+    if not is_caught or is_napping or not stands_still(before, _activity(subject.pid), helper):
+        return False
+    processes.send(helper, signals.DUMP)
+    return True
 
 
 def find_helper(pid: int) -> int:
@@ -94,19 +101,6 @@ def find_helper(pid: int) -> int:
     """
     for thread in processes.threads(pid) if signals.DUMP else ():
         mask = processes.details(thread).get("SigBlk", "0")
-        if processes.in_mask(mask, signals.DUMP_OWN) and not processes.in_mask(mask, signals.DUMP):
+        if processes.in_mask(mask, signals.FORK_ALARM) > processes.in_mask(mask, signals.DUMP):
             return thread
     return 0
-
-
-def _send(pid: int, thread: int, signum: int) -> bool:
-    """Linux gives a signal to the thread whose id it is sent to, unless that one blocks it."""
-    details = processes.details(thread)
-    if not signum or details.get("Tgid") != str(pid):
-        return False
-    # gVisor does not show these masks. A worker has the handler in any case.
-    is_caught = processes.in_mask(details.get("SigCgt", "-1"), signum)
-    if not is_caught or processes.in_mask(details.get("SigBlk", "0"), signum):
-        return False  # The default action would end the process.
-    processes.send(thread, signum)
-    return True
