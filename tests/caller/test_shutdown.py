@@ -337,19 +337,23 @@ def break_while_sharing_by_file():
     assert not any(map(glob.glob, patterns))
 
 
-def collects_garbage(index):
-    gc.collect()
+def collects_garbage(worker_id):
+    gc.collect()  # The worker has not yet frozen what it has inherited.
+    say("freed" if KEPT[0]() is None else "kept")
 
 
 @fix("1")
 @job(start_method="fork")
 def test_an_iterator_that_a_worker_inherits_is_inert():
     gc.disable()
-    cycle = [iter(loader(Samples()))]
+    cycle = [iter(loader(Samples(20)))]
     cycle.append(cycle)
+    KEPT.append(weakref.ref(cycle[0]))
     del cycle
     parts.warnings.simplefilter("ignore", DeprecationWarning)  # the first loader has threads
-    assert indices(loader(Samples(2, collects_garbage))) == [0, 1]
+    assert indices(loader(Samples(2), worker_init_fn=collects_garbage)) == [0, 1]
+    assert said("freed") == 2
+    assert indices(KEPT[0]()) == list(range(20))
 
 
 @posix("fork")

@@ -5,14 +5,17 @@ import faulthandler
 import gc
 import multiprocessing
 import os
+import random
 import shutil
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+import weakref
 from unittest import mock
 
 import pytest
@@ -255,3 +258,74 @@ def test_dynamo_traces_no_loader_code(first):
     seen = (reference() for reference in torch._dynamo.convert_frame.input_codes.seen)
     files = {code.co_filename for code in seen if code}
     say([file for file in files if "/torchfix/" in file and "_doctor" not in file])
+
+
+def aborts(index):
+    os.abort()
+
+
+@parity(start_method="fork")
+def test_the_programs_crash_log_gets_a_workers_stack():
+    with open("crashes", "w+") as crashes:
+        faulthandler.enable(crashes)
+        with pytest.raises(RuntimeError):
+            results(aborts)
+        crashes.seek(0)
+        say("in aborts" in crashes.read())
+    os.remove("crashes")
+    os._exit(0)  # stock's handler for SIGCHLD would raise the death again
+
+
+def refuse_sigaltstack():
+    """As a sandbox does, by a seccomp filter."""
+    number, refuse, allow = {"x86_64": 131, "aarch64": 132}[os.uname().machine], 0x50001, 0x7FFF0000
+    steps = [(0x20, 0, 0, 0), (0x15, 0, 1, number), (6, 0, 0, refuse), (6, 0, 0, allow)]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    libc, words = ctypes.CDLL(None), ctypes.c_ulong
+    assert not libc.prctl(38, *map(words, (1, 0, 0, 0)))  # PR_SET_NO_NEW_PRIVS
+    assert not libc.prctl(22, words(2), struct.pack("HP", len(steps), ctypes.addressof(code)))
+
+
+@linux("seccomp")
+@pytest.mark.once
+@parity(LONG, start_method="spawn")
+def test_a_sandbox_that_refuses_an_alternate_stack():
+    refuse_sigaltstack()
+    say(indices(loader(Samples(2), num_workers=1)))
+
+
+def seeds_by_search(worker_id):
+    found = [each for each in gc.get_objects() if type(each) is Generator]
+    for generator in found:
+        generator.seed(worker_id)
+    garbage = GARBAGE[0]
+    gc.collect()
+    say(len(found), garbage() is None, gc.isenabled())
+
+
+class Generator(random.Random):
+    def draw(self, index):
+        return self.randrange(1000), gc.get_threshold()
+
+
+GARBAGE = []
+
+
+@parity(start_method="fork")
+def test_worker_init_fn_sees_every_object_and_can_collect():
+    gc.collect()
+    gc.set_threshold(10**6)
+    cycle = type("Garbage", (), {})
+    GARBAGE.append(weakref.ref(cycle))
+    del cycle
+    say(results(Generator(7).draw, 2, worker_init_fn=seeds_by_search))
+
+
+def collector(index):
+    return gc.isenabled(), gc.get_threshold()[0]
+
+
+@parity(start_method="fork")
+def test_what_worker_init_fn_does_to_the_collector_stands():
+    for init in (lambda _: gc.disable(), lambda _: gc.set_threshold(12345), int):
+        say(results(collector, worker_init_fn=init))

@@ -19,11 +19,11 @@ def start(link: Link, words: Status) -> None:
     if link.config.fixes.stall_report:
         file, pipe = link.slot.rewind(), requests.pipe()
         words.pipe = requests.inode(pipe)
-        faulthandler.enable(file, all_threads=True)
-        if signals.DUMP:
-            for signum in (signals.DUMP, signals.DUMP_OWN):
-                faulthandler.unregister(signum)  # The main process's handler may have been reset.
-                faulthandler.register(signum, file, all_threads=signum == signals.DUMP)
+        # If the program has enabled it, a crash's stack belongs in the program's own file.
+        if not faulthandler.is_enabled():
+            with suppress(OSError):  # A sandbox may refuse its alternate stack.
+                faulthandler.enable(file, all_threads=True)
+        signals.register_dump(signals.DUMP, file, all_threads=True)
     started = _thread.allocate_lock()
     started.acquire()
     with signals.blocked(signals.ASYNCHRONOUS - {signals.DUMP}):

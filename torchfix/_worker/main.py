@@ -1,7 +1,6 @@
 """What runs in a worker, around the framework's own loop."""
 
 import atexit
-import faulthandler
 import gc
 import io
 import multiprocessing
@@ -46,7 +45,7 @@ def before_unpickling(link: Link) -> Link:
 def main(link: Link, loop: Callable[..., None], args: List[Any], kwargs: Dict[str, Any]) -> None:
     """The target of every worker process."""
     if link.is_forked:
-        garbage.freeze()
+        garbage.pause()
         _connect(link)
     results = Results(link, _status)
     try:
@@ -76,8 +75,6 @@ def _connect(link: Link) -> None:
 
 
 def _set_up(link: Link) -> None:
-    if link.config.fixes.stall_report:
-        faulthandler.disable()  # Otherwise `enable` would not put its handlers in front of torch's.
     handlers.take_over(link)
     _status.state = status.GUARDED
     parent = getattr(multiprocessing, "parent_process", None)

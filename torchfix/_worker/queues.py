@@ -14,7 +14,7 @@ from .._channel.link import Link
 from .._channel.receiver import Receiver
 from .._channel.sender import Sender
 from .._channel.status import Status
-from . import handlers, samples
+from . import garbage, handlers, samples
 from .handlers import WorkerExit
 
 _TORCHS_TIMEOUT = 5.0
@@ -148,6 +148,7 @@ class Tasks:
 
     def _begin(self) -> Poll:
         """This waits for `worker_init_fn`, which may change the dataset or bring gevent's poll."""
+        garbage.freeze()
         poll = self._poll = system.poller(self._link.channel, self._link.stopping)
         probe, self._probe = self._probe, None  # It is dropped because it holds the dataset.
         if probe is not None:
