@@ -78,6 +78,7 @@ frameworks:
     lightning: "2.6.6"
     litdata: "0.2.76"
     monai: "1.6.2"
+    numba: "0.68.1"
     timm: "1.0.32"
     torchdata: "0.11.0"
     transformers: "5.27.1"

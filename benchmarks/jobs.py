@@ -162,6 +162,7 @@ def _hold(workers: int, work: str) -> Any:
 
 
 def wait_at_break(workers: int, work: str) -> None:
+    os.environ["TORCHFIX_GRACE_SECONDS"] = "5"  # By default, stuck workers get stock's time.
     batches = _hold(workers, work)
     say("dropping", time.monotonic())
     start = now()

@@ -139,7 +139,7 @@ def all_measures() -> List[Measure]:
         m("objects", "The same, 2 million objects", objects, 3, "B", 1.0),
         m("loaders", "Growth over 1,000 loaders", _job(jobs.growth_over_loaders), 1, "B"),
         m("batches", "Growth over 100,000 batches", _job(jobs.growth_over_batches), 1, "B"),
-        m("idle", "Wake-ups a minute, idle", _job(jobs.idle_wake_ups, 30), 1, "", extra=0),
+        m("idle", "Wake-ups a minute, idle", _job(jobs.idle_wake_ups, 30), 1, "", extra=2),
     ]
     for n in (2, 16, 64):
         found += [

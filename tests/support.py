@@ -231,3 +231,13 @@ def blocked_with_cleanup(index):
         parts.blocked(index)
     finally:
         say("cleaned")
+
+
+def keeps_the_gil(index):
+    """Unlike `blocked_in_native_code`, this leaves SIGTERM alone."""
+    parts.block_with_the_gil(lambda: say("busy", os.getpid()))
+
+
+def reads_for_ever(index):
+    say("busy", os.getpid())
+    os.read(os.pipe()[0], 1)  # restarted after a signal, so no handler in Python runs

@@ -46,7 +46,9 @@ def collect() -> Status:
         "frameworks": frameworks,
         "fixes": fixes,
         "settings": {
-            "TORCHFIX_GRACE_SECONDS": current.grace,
+            "TORCHFIX_GRACE_SECONDS": settings.DEFAULT_GRACE
+            if current.grace is None
+            else current.grace,
             "TORCHFIX_STALL_SECONDS": current.stall,
             "TORCHFIX_TIMEOUT_SECONDS": current.timeout or None,
             "TORCHFIX_START_METHOD": current.start_method,

@@ -28,6 +28,22 @@ def catch_sigterm():
     return caught
 
 
+def numba_after_fork():
+    """numba's OpenMP layer ends a forked process with SIGTERM, and returns with nothing done."""
+    os.environ["NUMBA_THREADING_LAYER"] = "omp"
+    import numba
+
+    @numba.njit(parallel=True)
+    def total():
+        result = 0
+        for index in numba.prange(1000):
+            result += index
+        return result
+
+    assert total() == 499500
+    return lambda index: say("total", total())
+
+
 def lightning(work):
     from lightning import LightningModule, Trainer
 
@@ -45,7 +61,10 @@ def lightning(work):
 
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = Trainer(accelerator="cpu", max_epochs=1, **quiet)
-    dataset = Samples(work=getattr(parts, work), first=PAUSE_AT)
+    if work == "numba":
+        dataset = Samples(PAUSE_AT - 1, numba_after_fork())
+    else:
+        dataset = Samples(work=getattr(parts, work), first=PAUSE_AT)
     try:
         trainer.fit(Module(), loader(dataset, persistent_workers=True))
     finally:

@@ -62,6 +62,15 @@ def test_lightning_sigterm(execute):
     assert job.said("steps") == ["3"]
 
 
+@pytest.mark.parametrize("is_off", ["1", "0"], ids=["stock", "torchfix"])
+def test_numba_in_a_forked_worker_under_lightning_is_an_error(execute, is_off):
+    job = execute(sys.executable, SCRIPTS, "lightning", "numba", TORCHFIX_DISABLE=is_off)
+    job.until(lambda: job.status is not None, "exit", START)
+    assert job.status == 1 and "RuntimeError: DataLoader worker" in job.stderr
+    assert "fork() called from a process already using GNU OpenMP" in job.stderr
+    assert (job.said("steps"), job.said("total")) == (["0"], [])
+
+
 @fix("worker")
 def test_hugging_face_saves_on_sigterm(execute):
     job = execute(sys.executable, SCRIPTS, "hugging_face", HF_HUB_OFFLINE="1")

@@ -17,24 +17,30 @@ import pytest
 import torch
 from support import (
     CUT_SHORT,
+    LONG,
     LONG_GRACE,
     PROMPT,
     Stream,
     all_gone,
     allow,
     blocked_with_cleanup,
+    descriptors,
     fix,
     gated,
     gone,
     indices,
     iterable,
     job,
+    keeps_the_gil,
     linux,
     once_released,
     persistent,
     posix,
+    queue_of,
     said,
     share_by_file,
+    share_one_tensor,
+    signal_job,
     signal_main,
     take,
     until,
@@ -42,6 +48,7 @@ from support import (
     workers_of,
 )
 
+import torchfix
 from torchfix._base import system
 from torchfix._doctor import experiments, parts
 from torchfix._doctor.parts import Samples, loader, say
@@ -100,7 +107,7 @@ def test_a_released_worker_finishes_the_sample_in_hand_and_no_more(kind):
     once_released(batches, allow)
     del batches
     assert gone(workers)
-    assert said("loaded") == (10 if "batched" in kind else 2)
+    assert said("loaded") == (10 if "batched" in kind or kind == "stack" else 2)
     assert said("closed") == (2 if kind == "stream" else 0)
     assert [worker.exitcode for worker in workers] == [0, 0]
 
@@ -108,12 +115,13 @@ def test_a_released_worker_finishes_the_sample_in_hand_and_no_more(kind):
 def leave_blocked_workers():
     batches = iter(loader(Samples(work=blocked_with_cleanup), batch_size=3))
     until(lambda: said("busy") == 2)
+    workers = workers_of(batches)
     del batches
-    assert said("cleaned") == 2
+    assert said("cleaned") == 0 and [worker.exitcode for worker in workers] == [0, 0]
 
 
 @fix("shutdown")
-def test_after_the_grace_workers_are_unwound_and_one_message_says_so(launch):
+def test_after_the_grace_workers_are_terminated_and_one_message_says_so(launch):
     job = launch(leave_blocked_workers, TORCHFIX_GRACE_SECONDS="0.2")
     job.wait_for("busy", 2)
     job.finish(limit=PROMPT)
@@ -130,12 +138,58 @@ def runs_decoder(index):
 
 @linux("/proc")
 @fix("shutdown")
-@job(TORCHFIX_GRACE_SECONDS="0.2", says=CUT_SHORT)
-def test_a_stuck_worker_is_killed_with_its_children():
+@job
+def test_release_kills_a_stuck_worker_with_its_children():
     batches = iter(loader(Samples(work=runs_decoder)))
     until(lambda: said("busy") == 2)
-    del batches
+    torchfix.release(batches)
     all_gone(PROMPT)  # and the harness finds any process that is left
+
+
+@linux("/proc")
+@job(TORCHFIX_GRACE_SECONDS="0", says=CUT_SHORT)
+def test_a_stuck_worker_that_overruns_after_break_keeps_its_children():
+    def work(index):
+        say("child", subprocess.Popen(["sh", "-c", "until [ -e go ]; do sleep 0.01; done; >done"]))
+        keeps_the_gil(index)
+
+    multiprocessing.set_start_method("fork", force=True)
+    batches = iter(loader(Samples(work=work), num_workers=1))
+    until(lambda: said("busy"))
+    del batches
+    allow()
+    until(lambda: os.path.exists("done"))
+
+
+def leave_and_wait():
+    escalation.DEFAULT_GRACE = 0.3
+    leave_blocked_workers()
+
+
+@fix("shutdown")
+def test_a_slow_stop_says_once_what_it_awaits_and_ctrl_c_skips_it(launch):
+    job = launch(leave_and_wait, **LONG_GRACE)
+    job.until(lambda: "Ctrl-C skips" in job.stderr, "message")
+    time.sleep(0.3)  # It must not come again.
+    headline, first, second, _ = job.stderr.splitlines()
+    assert headline.endswith("for its workers to stop, and gives them up to 600 s.")
+    assert first.endswith("sample 0 of batch 0.") and second.endswith("sample 3 of batch 1.")
+    job.signal_group(signal.SIGINT)
+    job.finish_interrupted(PROMPT)
+
+
+@job(**LONG_GRACE)
+def test_a_gentle_first_ctrl_c_does_not_cut_samples_short():
+    signal.signal(
+        signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, signal.default_int_handler)
+    )
+    batches = iter(loader(Samples(work=gated())))
+    until(lambda: said("busy") == 2)
+    signal_job(signal.SIGINT)
+    until(lambda: signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+    once_released(batches, lambda: (time.sleep(0.3), allow()))
+    del batches
+    assert said("loaded") == 2
 
 
 @fix("shutdown")
@@ -182,20 +236,7 @@ def test_an_endless_exit_hook_is_killed_after_break():
     take(batches, 2)
     del batches
     with open("err") as err:
-        assert err.read().count("was killed in its clean-up or its exit hooks") == 2
-
-
-def slow_exit_hook(worker_id):
-    multiprocessing.util.Finalize(None, lambda: (time.sleep(1), say("flushed")), exitpriority=0)
-
-
-@job(TORCHFIX_GRACE_SECONDS="0.5", start_method="fork")
-@pytest.mark.parametrize("keep", [False, pytest.param(True, marks=persistent)])
-def test_after_a_whole_epoch_exit_hooks_get_one_grace_for_each_worker_as_on_stock(keep):
-    escalation.TO_CLEAN_UP = 0
-    options = {"num_workers": 8, **({"persistent_workers": True} if keep else {})}
-    assert len(list(loader(Samples(2), worker_init_fn=slow_exit_hook, **options))) == 2
-    assert said("flushed") == 8
+        assert err.read().count("in its clean-up or its exit hooks") == 2
 
 
 @job(**LONG_GRACE)
@@ -304,7 +345,7 @@ def test_mxnet_13537_in_torch_many_loaders_leak_nothing(kind):
         next(batches)
         os.environ["TORCHFIX_GRACE_SECONDS"] = "0"
         stuck = said("busy") + 1
-        batches = iter(loader(Samples(work=parts.blocked_in_native_code), num_workers=1))
+        batches = iter(loader(Samples(work=keeps_the_gil), num_workers=1))
         until(lambda: said("busy") == stuck)
 
     parts.allow_pinning()
@@ -335,6 +376,24 @@ def break_while_sharing_by_file():
     del batches
     all_gone()
     assert not any(map(glob.glob, patterns))
+
+
+def break_under_spawn():
+    share_one_tensor()
+    for _ in range(2):
+        KEPT.append(iter(loader(Samples(1), worker_init_fn=share_by_file, num_workers=1)))
+        until(lambda: not queue_of(KEPT[0]).empty())
+        KEPT.clear()
+        say("held", descriptors(), len(glob.glob(f"/dev/shm/torch_{os.getpid()}_*")))
+
+
+@linux("/proc")
+@pytest.mark.once
+def test_spawned_workers_that_share_by_file_leave_no_descriptor_or_file(launch, can_share_by_file):
+    if not can_share_by_file:
+        pytest.skip("this wheel's torch_shm_manager cannot start")
+    job = launch(break_under_spawn, start_method="spawn")
+    assert job.wait_for("held", 2, LONG) == job.wait_for("held")
 
 
 def collects_garbage(worker_id):
@@ -378,11 +437,11 @@ def replaces_what_unwinds_it(index):
         raise GeneratorExit from error
 
 
-@job(TORCHFIX_GRACE_SECONDS="0", says=CUT_SHORT)
+@job
 def test_unwinding_is_quiet_although_the_dataset_replaces_the_exception():
     batches = iter(loader(Samples(work=replaces_what_unwinds_it)))
     until(lambda: said("busy") == 2)
-    del batches
+    torchfix.release(batches)
     all_gone(PROMPT)
 
 
@@ -397,10 +456,10 @@ def blocks_in_a_callback(index):
 
 
 @pytest.mark.skipif(not hasattr(sys, "unraisablehook"), reason="needs Python 3.8")
-@job(TORCHFIX_GRACE_SECONDS="0", says=CUT_SHORT)
+@job
 def test_unwinding_that_lands_in_a_callback_is_tried_again():
     batches = iter(loader(Samples(work=blocks_in_a_callback), num_workers=1))
     until(lambda: said("busy"))
-    del batches
+    torchfix.release(batches)
     all_gone(PROMPT)
     assert said("cleaned") == 1

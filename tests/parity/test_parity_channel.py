@@ -1,7 +1,6 @@
 """The channel carries all that stock torch's queues carry, with the same meaning."""
 
 import collections
-import ctypes
 import glob
 import hashlib
 import multiprocessing.context
@@ -22,7 +21,6 @@ import pytest
 import torch
 from support import (
     DEFAULT_CONTEXT,
-    HAS_GIL,
     LONG,
     OPTIONS,
     RELEASE,
@@ -32,7 +30,6 @@ from support import (
     indices,
     parity,
     posix,
-    queue_of,
     resource,
     results,
     said,
@@ -320,22 +317,4 @@ def test_batches_out_of_order_come_as_they_arrived():
     time.sleep(0.2)  # no event shows that stock's feeder thread has written the second one too
     allow()
     until(lambda: batches._data_queue.qsize() == 4)
-    say(indices(batches))
-
-
-def holds_the_gil_at_second_sample(index):
-    if index == 1:
-        parts.wait_for()
-        say("busy")
-        ctypes.PyDLL(None).sleep(2)
-
-
-@pytest.mark.skipif(not HAS_GIL, reason="needs a GIL")
-@parity(start_method="fork")
-def test_a_sample_that_holds_the_gil_can_outlast_the_timeout():
-    """On stock the wait is in the fetch of the batch before, which the time-out does not count."""
-    batches = iter(loader(Samples(3, holds_the_gil_at_second_sample), num_workers=1, timeout=1))
-    until(lambda: not queue_of(batches).empty())
-    allow()
-    until(lambda: said("busy"))
     say(indices(batches))

@@ -4,18 +4,26 @@ import functools
 import multiprocessing
 import os
 import signal
+import subprocess
+import threading
 import time
 from contextlib import suppress
 
 import pytest
+import torch
 from support import (
     ITERATOR,
     LONG,
     MODULE,
     RELEASE,
+    Calls,
+    Iterable,
+    allow,
     ctrl_c,
     fcntl,
+    gated,
     indices,
+    iterable,
     job,
     parity,
     persistent,
@@ -24,6 +32,7 @@ from support import (
     signal_job,
     take,
     until,
+    workers_of,
 )
 
 from torchfix._doctor import parts
@@ -210,3 +219,66 @@ def waits_to_clean_up():
         parts.wait_for_signal()
     finally:
         say("cleaned")
+
+
+def writes_cache(seconds, index):
+    try:
+        with open(f"cache-{index}", "w") as cache:
+            say("busy")
+            time.sleep(seconds)
+            cache.write("whole")
+    except BaseException:  # as a bare `except:` that takes any error for a corrupt file
+        os.remove(f"cache-{index}")
+
+
+@pytest.mark.once
+@parity(start_method="fork")
+def test_after_break_a_slow_sample_has_5_s_for_each_busy_worker():
+    batches = iter(loader(Samples(2, lambda index: writes_cache(4 + 2 * index, index))))
+    until(lambda: said("busy") == 2)
+    del batches
+    say("left")
+
+
+def starts_an_upload(index):
+    KEPT.append(subprocess.Popen(["sh", "-c", "sleep 1; echo done >upload"]))
+    writes_cache(600, index)
+
+
+@parity(start_method="fork")
+def test_a_terminated_worker_gets_no_exception_and_keeps_its_children():
+    batches = iter(loader(Samples(1, starts_an_upload), num_workers=1))
+    until(lambda: said("busy"))
+    (worker,) = workers_of(batches)
+    worker.terminate()
+    worker.join()
+    say(worker.exitcode)
+
+
+def downloads(index):
+    open(f"download-{index}", "w").close()
+    if index == 2:
+        gated()(index)
+    return f"download-{index}"
+
+
+def decodes(paths):
+    for path in paths:
+        os.remove(path)
+
+
+class Downloads(Iterable):
+    def __iter__(self):
+        return map(downloads, range(8))
+
+
+@parity
+@pytest.mark.parametrize("kind", ["map", "subset", pytest.param("stream", marks=iterable)])
+def test_after_break_the_loaded_samples_reach_collate_fn(kind):
+    dataset = Downloads() if kind == "stream" else Calls(8, downloads)
+    dataset = torch.utils.data.Subset(dataset, range(8)) if kind == "subset" else dataset
+    batches = iter(loader(dataset, num_workers=1, batch_size=8, drop_last=True, collate_fn=decodes))
+    until(lambda: said("busy"))
+    threading.Timer(0.3, allow).start()  # Stock has no event for the start of its shutdown.
+    del batches
+    say("left", [name for name in os.listdir(".") if name.startswith("download")])

@@ -18,7 +18,7 @@ def namespaces():
     prefixes = ("multiprocessing", "torch.utils.data", "torch.multiprocessing", "threading")
     prefixes += ("torch.storage",)
     names = [name for name in sys.modules if name.startswith(prefixes)]
-    owners = [sys.modules[name] for name in (*names, "os", "signal", "_thread", "sys", "torch._C")]
+    owners = [sys.modules[name] for name in (*names, "os", "signal", "_signal", "sys", "torch._C")]
     owners += [each for owner in owners for each in vars(owner).values() if isinstance(each, type)]
     return {
         (owner, name): value
@@ -66,7 +66,7 @@ def test_in_a_worker():
     list(loader(Samples(1)))
     ours = changed_in_a_worker()
     torchfix.disable()
-    assert {"kill", "_new_shared"} < ours - changed_in_a_worker() <= listed(table.WORKER)
+    assert {"signal", "_new_shared"} < ours - changed_in_a_worker() <= listed(table.WORKER)
 
 
 @job(start_method="fork")

@@ -1,7 +1,6 @@
-"""A job that is ended in a hang leaves its report, and SIGTERM then does what it does on stock."""
+"""A job that handles SIGTERM in a hang leaves its report. Nothing delays an unhandled SIGTERM."""
 
 import asyncio
-import faulthandler
 import os
 import signal
 import threading
@@ -38,11 +37,9 @@ def handler(signum, frame):
     os._exit(7)
 
 
-def hang(action="default", work="blocked"):
-    if action == "handler":
+def hang(is_handled=False, work="blocked"):
+    if is_handled:
         signal.signal(signal.SIGTERM, handler)
-    elif action == "native":
-        faulthandler.register(signal.SIGTERM, 1, chain=True)
     list(loader(Samples(work=getattr(parts, work), first=1), num_workers=1))
 
 
@@ -53,40 +50,40 @@ def long_wait(job):
 @posix("a SIGTERM that can be handled")
 @fix("stall_report")
 def test_after_five_seconds_with_no_setting_and_not_before(launch):
-    late, early = launch(hang, **LOGGED), launch(hang)
+    late, early = launch(hang, True, **LOGGED), launch(hang, True)
     late.wait_for("busy")
     early.wait_for("busy")
     early.signal_group(signal.SIGTERM)
     time.sleep(6)  # The time is what is tested.
     late.signal_group(signal.SIGTERM)
     for each in (early, late):
-        each.finish([-signal.SIGTERM])
+        each.finish([7])
     assert early.stderr == "" and late.stderr.count(REPORT) == 1 and "in blocked\n" in late.stderr
     assert [event["event"] for event in events(late.folder)] == ["sigterm"]
 
 
 @fix("stall_report")
-@pytest.mark.parametrize(
-    "action, work, to",
-    [
-        ("default", "blocked", "main"),
-        ("default", "blocked_in_native_code", "group, twice"),
-        ("native", "blocked", "group"),
-        ("handler", "blocked", "main"),
-        ("handler", "blocked_in_native_code", "group"),
-    ],
-)
-def test_the_report_comes_first_and_then_the_signals_own_effect(launch, action, work, to):
-    job = launch(hang, action, work, start_method="fork", **SOON)
+@pytest.mark.parametrize("work, to", [("blocked", "main"), ("blocked_in_native_code", "group")])
+def test_the_report_comes_before_the_programs_handler(launch, work, to):
+    job = launch(hang, True, work, start_method="fork", **SOON)
     long_wait(job)
     (os.kill if to == "main" else os.killpg)(job.pid, signal.SIGTERM)
-    if "twice" in to:
-        time.sleep(0.02)  # Otherwise the two would merge.
-        os.kill(job.pid, signal.SIGTERM)
-    job.finish([7 if action == "handler" else -signal.SIGTERM])
+    job.finish([7])
     assert job.stderr.count(REPORT) == 1 and f"in {work}\n" in job.stderr.partition(REPORT)[2]
-    assert job.said("handled") == ["True"] * (action == "handler")
-    assert ("most recent call first" in job.stdout) == (action == "native")
+    assert job.said("handled") == ["True"]
+
+
+def hang_while_a_thread_keeps_the_gil():
+    after_a_long_wait(parts.block_with_the_gil, lambda: say("stuck"))
+    hang()
+
+
+def test_an_unhandled_sigterm_ends_a_long_wait_although_no_python_can_run(launch):
+    job = launch(hang_while_a_thread_keeps_the_gil, start_method="fork", **SOON)
+    job.wait_for("stuck")
+    os.kill(job.pid, signal.SIGTERM)
+    job.finish([-signal.SIGTERM])
+    assert REPORT not in job.stderr
 
 
 @posix("a SIGTERM that can be handled")
@@ -119,44 +116,6 @@ def after_a_long_wait(action, *args):
             return err.read().count("The run goes on") >= 2
 
     when(has_waited, action, *args)
-
-
-def stuck_after(ending):
-    if ending == "batch":
-        after_a_long_wait(allow)
-    elif ending == "interrupt":
-        after_a_long_wait(os.kill, os.getpid(), signal.SIGINT)
-    batches = iter(loader(Samples(1, gated()), timeout=1.5 if ending == "timeout" else 0))
-    try:
-        next(batches)
-    except (RuntimeError, KeyboardInterrupt):
-        pass
-    say("stuck", signal.getsignal(signal.SIGTERM) == signal.SIG_DFL)
-    sum(range(1 << 62))
-
-
-@pytest.mark.parametrize("ending", ["batch", "timeout", "interrupt"])
-def test_after_the_wait_sigterm_again_ends_native_code(launch, ending):
-    job = launch(stuck_after, ending, start_method="fork", **SOON)
-    assert job.wait_for("stuck") == "True"
-    os.kill(job.pid, signal.SIGTERM)
-    job.finish([-signal.SIGTERM])
-
-
-def fork_in_a_long_wait():
-    def fork():
-        if not os.fork():
-            say("child", signal.getsignal(signal.SIGTERM) == signal.SIG_DFL)
-            os._exit(0)
-
-    after_a_long_wait(fork)
-    hang()
-
-
-@posix("fork")
-@pytest.mark.skipif(not hasattr(os, "register_at_fork"), reason="needs Python 3.7")
-def test_a_child_that_another_thread_forks_meanwhile_has_the_default_action(launch):
-    assert launch(fork_in_a_long_wait, **SOON).wait_for("child") == "True"
 
 
 def signal_in_a_long_wait(signum):

@@ -2,6 +2,7 @@
 
 import ctypes
 import faulthandler
+import logging
 import multiprocessing
 import os
 import pdb
@@ -13,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import allow, fix, gated, indices, job, linux, said, until
+from support import allow, fix, gated, indices, job, linux, results, said, until
 
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader, say
@@ -269,3 +270,16 @@ def test_a_stopped_job_is_not_a_stall(launch):
     job.allow()
     job.finish()
     assert job.stderr == ""
+
+
+@pytest.mark.skipif(not hasattr(os, "register_at_fork"), reason="needs Python 3.7")
+@job(start_method="fork", **SOON)  # and so nothing on stderr
+def test_a_fork_hook_that_runs_bytecode_gets_no_signal():
+    def computes():
+        end = time.monotonic() + 1
+        while time.monotonic() < end:
+            sum(each for each in range(9))
+
+    os.register_at_fork(before=computes)
+    logging.getLogger("torchfix").setLevel(logging.ERROR)  # for the supervisor's own report
+    assert results(lambda _: sys.getprofile()) == [None] and sys.getprofile() is None

@@ -17,7 +17,6 @@ from support import (
     PROMPT,
     Calls,
     all_gone,
-    blocked_with_cleanup,
     ctrl_c,
     first,
     indices,
@@ -84,35 +83,63 @@ def run(method):
     ctrl_c()
     assert seen + indices(batches) == list(range(12))
 
-    batches = iter(loader(Samples(work=blocked_with_cleanup), timeout=0.1))
+    batches = iter(loader(Samples(work=parts.blocked), timeout=0.1))
     until(lambda: said("busy") == 2)
     with pytest.raises(RuntimeError, match="(?s)timed out.*in blocked"):
         next(batches)
     os.kill(workers_of(batches)[0].pid, signal.SIGKILL)
     all_gone(PROMPT)
-    assert said("cleaned") == 1
     with pytest.raises(RuntimeError, match="is killed by signal"):
         next(batches)
     list(loader(Samples(work=parts.blocked), num_workers=1))
 
 
+@pytest.fixture
+def as_on_macos(execute, tmp_path):
+    def as_on_macos(call, hide_poll=""):
+        (tmp_path / "sitecustomize.py").write_text(HIDE)
+        here = Path(__file__).resolve().parent
+        return execute(
+            sys.executable,
+            "-c",
+            f"import test_macos; test_macos.{call}",
+            PYTHONPATH=os.pathsep.join(map(str, [tmp_path, here, *here.parents][:4])),
+            HIDE_POLL=hide_poll,
+            TORCHFIX_GRACE_SECONDS="1",
+        )
+
+    return as_on_macos
+
+
 @pytest.mark.parametrize("method, hide_poll", [("spawn", ""), ("fork", "1")])
-def test_the_promises_hold(execute, tmp_path, method, hide_poll):
-    (tmp_path / "sitecustomize.py").write_text(HIDE)
-    here = Path(__file__).resolve().parent
-    job = execute(
-        sys.executable,
-        "-c",
-        f"import test_macos; test_macos.run({method!r})",
-        PYTHONPATH=os.pathsep.join(map(str, [tmp_path, here, *here.parents][:4])),
-        HIDE_POLL=hide_poll,
-        TORCHFIX_GRACE_SECONDS="1",
-    )
+def test_the_promises_hold(as_on_macos, method, hide_poll):
+    job = as_on_macos(f"run({method!r})", hide_poll)
     job.wait_for("busy", 3, limit=90)
     os.kill(job.pid, signal.SIGKILL)
     job.workers_gone(PROMPT)
     job.until(lambda: not job.processes(), "end of the job's other processes")
     assert "Traceback" not in job.stderr
+
+
+class KeepsTheGil(Samples):
+    def __setstate__(self, state):
+        self[0]
+
+    def __getitem__(self, index):
+        parts.block_with_the_gil(lambda: parts.say("worker", os.getpid()))
+
+
+def hang(method):
+    multiprocessing.set_start_method(method)
+    list(loader(KeepsTheGil(), num_workers=1, worker_init_fn=None))
+
+
+@pytest.mark.parametrize("method, name", [("fork", "SIGTERM"), ("spawn", "SIGHUP")])
+def test_a_signal_that_ends_the_job_ends_a_worker_that_keeps_the_gil(as_on_macos, method, name):
+    job = as_on_macos(f"hang({method!r})")
+    job.wait_for("worker", limit=90)
+    job.signal_group(getattr(signal, name))
+    job.workers_gone(PROMPT)
 
 
 def test_the_clock_is_the_one_that_stops_while_the_machine_sleeps(monkeypatch):

@@ -34,7 +34,7 @@ def test_disable_accepts_what_people_type(read, text):
     assert bool(found.fixes) == (text in ("0", "off", "No", "", " "))
 
 
-@pytest.mark.parametrize("text, seconds", [(" 2.5 ", 2.5), ("10s", 10), ("Off", 0), ("", 5)])
+@pytest.mark.parametrize("text, seconds", [(" 2.5 ", 2.5), ("10s", 10), ("Off", 0), ("", None)])
 def test_seconds_accept_what_people_type(read, text, seconds):
     found, told = read(GRACE_SECONDS=text)
     assert (found.grace, told) == (seconds, [])

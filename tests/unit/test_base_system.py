@@ -2,6 +2,7 @@
 
 import ast
 import multiprocessing
+import re
 import socket
 from contextlib import ExitStack
 from pathlib import Path
@@ -21,7 +22,9 @@ def test_each_platform_defines_the_whole_interface(module):
         names = (n for each in statements for n in ast.walk(each) if isinstance(n, ast.Name))
         return functions | {node.id for node in names if isinstance(node.ctx, ast.Store)}
 
-    assert len(defined("system")) > 10 and defined("system") <= defined(module)
+    sources = (path.read_text("utf-8") for path in Path(system.__file__).parents[1].rglob("*.py"))
+    used = {name for source in sources for name in re.findall(r"(?<!`)\bsystem\.(\w+)", source)}
+    assert len(used) > 10 and used <= defined(module)
 
 
 def test_one_wait_takes_many_sockets_and_a_pipe():

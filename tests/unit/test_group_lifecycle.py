@@ -5,11 +5,11 @@ import itertools
 import pytest
 
 from torchfix._base import clock
-from torchfix._group.lifecycle import AFTER_SIGTERM, Lifecycle, Phase
+from torchfix._group.lifecycle import Lifecycle, Phase
 
 TRANSITIONS = {
     "start": Lifecycle.start,
-    "stop": lambda lifecycle: lifecycle.stop(5),
+    "stop": Lifecycle.stop,
     "finish": Lifecycle.finish,
 }
 DIAGRAM = {
@@ -41,21 +41,11 @@ def test_every_sequence_of_transitions_follows_the_diagram():
 
 def test_a_repeated_stop_does_not_extend_the_grace(now):
     lifecycle = Lifecycle()
-    assert not lifecycle.is_grace_over(2000, 5)
-    lifecycle.stop(5)
+    assert lifecycle.since_stop(2000) < 0
+    lifecycle.stop(frozenset([1]))
     now[0] += 4
-    lifecycle.stop(60)
-    assert [lifecycle.is_grace_over(when, 5) for when in (1004.9, 1005)] == [False, True]
-
-
-def test_a_recent_sigterm_cuts_a_long_grace_to_the_usual_one(now):
-    recent, old = Lifecycle(), Lifecycle()
-    old.hear_sigterm()
-    now[0] += AFTER_SIGTERM
-    recent.hear_sigterm()
-    for lifecycle in (recent, old):
-        lifecycle.stop(float("inf"))
-    assert [each.is_grace_over(now[0] + 5, 5) for each in (recent, old)] == [True, False]
+    lifecycle.stop(frozenset([1, 2]))
+    assert (lifecycle.since_stop(1005), lifecycle.busy_at_stop) == (5, {1})
 
 
 def test_only_waits_after_a_sigterm_count_and_only_for_a_minute(now):
@@ -73,7 +63,7 @@ def test_the_first_error_stands():
     assert lifecycle.error == "cause"
 
 
-def test_a_workers_late_report_of_a_ctrl_c_does_not_interrupt_a_resumed_loader(now):
+def test_late_news_of_a_ctrl_c_does_not_interrupt_a_resumed_loader(now):
     lifecycle = Lifecycle()
     lifecycle.interrupt()
     lifecycle.resume(frozenset())

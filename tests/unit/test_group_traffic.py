@@ -11,17 +11,16 @@ class _ResumeIteration:
 def test_a_batch_is_owed_from_its_task_until_its_delivery():
     traffic = Traffic(Layout(), 2)
     traffic.note_sent(1, (7, [3, 4]))
-    traffic.note_arrived(1, None)
-    assert traffic.owed == {7: (1, [3, 4])} and not traffic.is_complete()
+    traffic.note_arrived(1)
+    assert traffic.owed == {7: (1, [3, 4])}
     traffic.note_delivered((7, "batch"))
-    assert traffic.is_complete() and traffic.sent == traffic.received == [0, 1]
+    assert not traffic.owed and traffic.sent == traffic.received == [0, 1]
 
 
-def test_nobody_wants_what_a_retired_worker_owes():
+def test_a_worker_that_is_sent_none_has_retired():
     traffic = Traffic(Layout(), 2)
-    traffic.note_sent(0, (0, [None]))
     traffic.note_sent(0, None)
-    assert traffic.is_complete()
+    assert traffic.retired == {0}
 
 
 def test_the_last_acknowledgement_of_a_reset_cancels_the_old_epochs_tasks():

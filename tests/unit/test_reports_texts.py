@@ -58,10 +58,13 @@ def test_what_a_worker_has_in_hand(changes, text):
     assert LOADING._replace(**changes).in_hand == text
 
 
-def test_only_lost_work_is_named_at_the_end_of_the_grace():
-    text = "Worker 1 (pid 101) was loading sample 11 of batch 5."
-    assert stall.cut_short(LOADING, False) == (text, LOADING.stack)
-    assert stall.cut_short(idle(0), False) is stall.cut_short(LOADING, True) is None
+def test_what_a_worker_that_has_not_stopped_is_doing():
+    states = (status.LOADING, status.INITIALIZING, status.DONE)
+    assert [stall.doing(LOADING._replace(state=state)).partition(": ")[2] for state in states] == [
+        "loading sample 11 of batch 5.",
+        "in its set-up.",
+        "in its clean-up or its exit hooks.",
+    ]
 
 
 @pytest.mark.parametrize(

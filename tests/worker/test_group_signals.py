@@ -1,23 +1,32 @@
 """Promise 4: a signal to the process group is the main process's business."""
 
+import _signal
 import asyncio
+import ctypes
+import faulthandler
 import os
+import shutil
 import signal
+import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import (
+    CUT_SHORT,
     GROUP,
     PROMPT,
     allow,
+    blocked_with_cleanup,
     fix,
     gated,
     indices,
     job,
     linux,
     posix,
+    reads_for_ever,
     said,
     signal_job,
     take,
@@ -29,6 +38,7 @@ from support import (
 from torchfix._base import processes, system
 from torchfix._doctor import experiments, parts
 from torchfix._doctor.parts import Samples, loader, say
+from torchfix._supervisor.signal_reports import WINDOW
 
 
 @posix("a SIGTERM that can be handled")
@@ -107,19 +117,18 @@ def test_after_a_handled_sigterm_a_long_wait_raises_and_the_iterator_goes_on(pin
 
 
 @fix("worker")
-@job(TORCHFIX_GRACE_SECONDS="0.2")  # and so no message about the end of the grace
+@job(TORCHFIX_GRACE_SECONDS="0.2", says=CUT_SHORT)
 def test_after_that_error_leaving_the_loop_skips_the_grace():
     signal.signal(system.TERM, lambda *_: None)
-    preempt(iter(loader(Samples(work=parts.blocked))))
-
-
-def reads_for_ever(worker_id):
-    say("busy")
-    os.read(os.pipe()[0], 1)  # restarted after a signal, so no handler in Python runs
+    batches = iter(loader(Samples(work=blocked_with_cleanup)))
+    preempt(batches)
+    batches._torchfix.group.config = batches._torchfix.group.config._replace(grace=600)
+    del batches
+    assert not said("cleaned")  # As on stock, a SIGTERM raises nothing in a sample.
 
 
 @linux("/proc")
-@job(TORCHFIX_GRACE_SECONDS="0.2")
+@job(TORCHFIX_GRACE_SECONDS="0.2", says=CUT_SHORT)
 def test_that_error_also_comes_while_the_workers_are_stuck_in_their_set_up():
     signal.signal(signal.SIGTERM, lambda *_: None)
     batches = iter(loader(Samples(), worker_init_fn=reads_for_ever, num_workers=1))
@@ -215,3 +224,123 @@ def test_an_exception_from_the_programs_handler_spares_the_sampler():
         for batch in batches:
             seen.append(batch)
     assert indices([*seen, *batches]) == list(range(12))
+
+
+def signal_busy_workers(send, prepare=int):
+    batches = iter(loader(Samples(8, gated(), first=1)))
+    prepare()
+    seen = take(batches, 1)
+    until(lambda: said("busy") == 2)
+    send([worker.pid for worker in workers_of(batches)])
+    time.sleep(2 * WINDOW)  # nothing should happen, so there is no event to wait for
+    allow()
+    assert seen + indices(batches) == list(range(8))
+
+
+@posix("a SIGTERM that can be handled")
+@fix("worker")
+@job
+def test_workers_are_spared_once_the_wake_up_descriptor_has_been_taken_behind_our_back():
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    # uvloop binds this function when it is imported, which may be before we wrap it.
+    signal_busy_workers(lambda _: signal_job(signal.SIGTERM), lambda: _signal.set_wakeup_fd(-1))
+
+
+@posix("signals for one process")
+@fix("worker")
+@job
+@pytest.mark.parametrize("order", ["workers first", "main first"])
+def test_a_scheduler_may_signal_one_process_after_another(order):
+    def send(workers):
+        for pid in [*workers, os.getpid()][:: 1 if order == "workers first" else -1]:
+            os.kill(pid, signal.SIGTERM)
+            time.sleep(WINDOW / 10)
+
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    signal_busy_workers(send)
+
+
+@linux("/proc")
+@fix("worker")
+@job
+def test_a_worker_that_takes_the_jobs_signal_late_is_spared():
+    def send(workers):
+        os.kill(workers[0], signal.SIGSTOP)  # as a slow disk holds it up
+        until(lambda: processes.state(workers[0]) == "T")
+        os.killpg(0, signal.SIGTERM)
+        time.sleep(2 * WINDOW)
+        os.kill(workers[0], signal.SIGCONT)
+
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    signal_busy_workers(send)
+
+
+@posix("a SIGTERM that can be handled")
+@fix("worker")
+@job(start_method="fork")
+@pytest.mark.parametrize(
+    "program", ["ignores it", "handles it natively", "blocks it", "keeps the GIL"]
+)
+def test_busy_workers_are_spared_although_no_handler_of_the_program_runs_soon(program):
+    def send(workers):
+        if program == "blocks it":
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        if program == "keeps the GIL":
+            ctypes.PyDLL(None).system(b"trap '' TERM; kill -TERM 0; sleep 1")
+        else:
+            os.killpg(0, signal.SIGTERM)
+
+    if program == "handles it natively":
+        faulthandler.register(signal.SIGTERM, 1)
+    else:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN if "ignores" in program else lambda *_: None)
+    signal_busy_workers(send)
+
+
+@posix("a SIGTERM that can be handled")
+@fix("worker")
+@job
+def test_a_loader_on_a_thread_is_spared_while_the_main_thread_sleeps():
+    parts.warnings.simplefilter("ignore", DeprecationWarning)  # forking beside threads, as stock
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(signal_busy_workers, lambda _: os.killpg(0, signal.SIGTERM)).result()
+
+
+@posix("a SIGTERM that can be handled")
+@job
+def test_kill_ends_a_worker_after_an_earlier_sigterm_to_the_main_process():
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    batches = iter(loader(Samples(work=parts.blocked), num_workers=1))
+    until(lambda: said("busy"))
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(2 * WINDOW)
+    os.kill(workers_of(batches)[0].pid, signal.SIGTERM)
+    with pytest.raises(RuntimeError, match="is killed by signal: Terminated"):
+        next(batches)
+
+
+AS_PID_ONE = """
+import os, sys, threading, torchfix
+from torch.utils.data import DataLoader
+class Stuck(list):
+    def __getitem__(self, index):
+        pid = os.getpid()
+        threading.Timer(1.5, os.system, [f"kill 1 {pid}"]).start()
+        threading.Event().wait()
+try:
+    list(DataLoader(Stuck([0]), num_workers=1))
+except RuntimeError as error:
+    print("error", os.getpid(), "Terminated" in str(error))
+"""
+
+
+@linux("a namespace for process ids")
+@pytest.mark.once
+def test_a_stuck_pid_one_with_no_handler_ends_at_sigterm(execute):
+    unshare = ["unshare", "-Urpf", "--mount-proc"]
+    if not shutil.which("unshare") or subprocess.call([*unshare, "true"]):
+        pytest.skip("cannot make a namespace here")
+    settings = {"TORCHFIX_STALL_SECONDS": "0.3", "TORCHFIX_START_METHOD": "fork"}
+    job = execute(*unshare, sys.executable, "-c", AS_PID_ONE, **settings)
+    assert job.wait_for("error") == "1 True"

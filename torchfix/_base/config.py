@@ -1,6 +1,6 @@
 """What is fixed for the life of one iterator."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from .layout import Layout
 from .transfer import Transfer
@@ -22,7 +22,7 @@ class Fixes(NamedTuple):
 class Config(NamedTuple):
     layout: Layout
     fixes: Fixes
-    grace: float
+    grace: Optional[float]  # TORCHFIX_GRACE_SECONDS, if that is set
     stall: float  # the seconds until a stall is reported, or 0 for never
     method: str  # the start method
     is_method_by_setting: bool  # whether TORCHFIX_START_METHOD has chosen it

@@ -26,10 +26,9 @@ import time
 from functools import partial
 from operator import itemgetter
 from types import FrameType
-from typing import Callable, Dict, List, Optional, Tuple, TypeVar
+from typing import Callable, Dict, List, Optional, TypeVar
 
 from . import clock, frames, signals, system
-from .prelude import prelude
 from .signals import Handler
 
 T = TypeVar("T")
@@ -37,7 +36,7 @@ PATIENCE = 0.25
 _WATCHED = (system.GROUP + signals.existing("SIGALRM"))[::-1]  # SIGINT comes last.
 _SIGINT = int(signal.SIGINT)
 # These words of a `struct sigaction` hold its handler, mask and flags, on any platform.
-_essence = itemgetter(0, 1, 17, 33)
+_essence = itemgetter(0, 1, signals.FLAGS, 33)
 
 
 def on_main_thread() -> bool:
@@ -55,10 +54,9 @@ class Deferral:
         self._is_safe = False
         self._raised_id = 0  # of the last exception that a handler raised outside a safe point
         self._owed: List[BaseException] = []  # what `raise_soon` has yet to raise
-        # This has each signal with a handler at the latest `run`, and whether that was Python's own
-        # for SIGINT. Keeping the handlers would keep the program's objects and files alive.
-        self._seen: Dict[int, bool] = {}
-        self._former: Dict[int, Tuple[bool, float]] = {}  # earlier entries, and when they went
+        self._own_sigint_until = 0.0  # when the program last had its own handler, plus a second
+        # This is called with the owner when a SIGTERM ends a wait, before its handler can exit.
+        self.before_sigterm: Callable[[object], None] = lambda owner: None
 
     def run(self, owner: object, function: Callable[..., T], *args: object) -> T:
         """Call `function` with handlers deferred. `owner` stands for the state to keep whole."""
@@ -107,41 +105,25 @@ class Deferral:
         self._pending.clear()
         self._owed.clear()
         self._is_safe, self._timer = False, None
-        prelude.disarm()
         self._remove_relays()
         self._owners.clear()
 
     # What the program does with signals. Any thread may ask.
 
-    def is_handled(self, signum: int) -> bool:
-        """Whether the program handles or ignores this signal."""
-        is_default = system.has_default_action(signum) or prelude.hides_default(signum)
-        return self._recent_handler(signum) is not None or not is_default
-
-    def is_heeded(self, signum: int) -> bool:
-        """Whether the program does anything but ignore this signal."""
-        return self._recent_handler(signum) is not None or not signals.is_ignored(signum)
-
     def ctrl_c_raises(self) -> bool:
-        """Whether a SIGINT that came just now meant `KeyboardInterrupt`."""
+        """Whether a SIGINT that came just now meant `KeyboardInterrupt`.
+
+        The handler may have changed since. Lightning and ipykernel go on to ignore the signal, and
+        a program that stops gently puts Python's own back for a second Ctrl-C.
+        """
         handler = _signal.getsignal(_SIGINT)
-        if not callable(handler):
-            return bool(self._recent_handler(_SIGINT))
-        if isinstance(handler, _Relay):
-            handler = handler.handler
-        return handler is signal.default_int_handler
+        handler = handler.handler if isinstance(handler, _Relay) else handler
+        is_programs = callable(handler) and handler is not signal.default_int_handler
+        return not is_programs and clock.now() > self._own_sigint_until
 
     def runs_handler(self, frame: FrameType) -> bool:
         """Whether this frame is the one from which we call the program's handlers."""
         return frame.f_code is Deferral._deliver.__code__
-
-    def _recent_handler(self, signum: int) -> Optional[bool]:
-        """A handler counts for a second after it has gone, as a worker's report takes a moment.
-
-        Programs restore the default for a second signal. Lightning and ipykernel ignore SIGINT.
-        """
-        entry, until = self._former.get(signum, (None, 0.0))
-        return self._seen.get(signum, entry if clock.now() - until < 1 else None)
 
     # Exceptions from finalizers, which Python would print and drop.
 
@@ -194,8 +176,6 @@ class Deferral:
             if handler is not None:
                 handler(signum, frame)
             return
-        if signum == system.TERM and prelude.run is not None:
-            prelude.run()
         if not (self._timer and self._timer.has_sent(signum)) and handler is not None:
             self._pending[signum] = handler
         is_overdue = self._timer is not None and self._timer.due <= clock.now()
@@ -219,19 +199,18 @@ class Deferral:
         return timer
 
     def _install_relays(self) -> None:
-        seen = {}
         for signum in _WATCHED:
             handler = _signal.getsignal(signum)
             if callable(handler):
                 relay = _Relay(signum, handler.handler if type(handler) is _Relay else handler)
-                seen[signum] = relay.handler is signal.default_int_handler
+                if signum == _SIGINT:
+                    is_own = relay.handler is not signal.default_int_handler
+                    until = min(self._own_sigint_until, clock.now() + 1)
+                    self._own_sigint_until = float("inf") if is_own else until
                 system.sigaction(signum, None, relay.action)
                 relay.is_special = _essence(relay.action) != _Relay.plain_action
                 self._relays.append(relay)
                 relay.install(relay)
-        if seen != self._seen:
-            self._former.update({s: (entry, clock.now()) for s, entry in self._seen.items()})
-            self._seen = seen
 
     def _remove_relays(self) -> None:
         while self._relays:
@@ -266,7 +245,8 @@ class Deferral:
         is_safe, self._is_safe, owners = self._is_safe, False, self._owners[:]
         try:
             try:
-                prelude.disarm()
+                if is_safe and system.TERM in self._pending:
+                    self.before_sigterm(owners[-1])
                 self._remove_relays_and_timer()
                 self._owners.clear()
                 self._deliver(frame)

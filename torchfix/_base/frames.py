@@ -16,9 +16,9 @@ _CATCHING = {"SETUP_EXCEPT", "SETUP_FINALLY", "SETUP_WITH", "PUSH_EXC_INFO"}
 _PACKAGE = __name__.partition(".")[0]
 _CALLBACKS = (("importlib._bootstrap", "cb"), (f"{_PACKAGE}._caller.finalizers", "_until_dropped"))
 _WORKERS_FIRST = (f"{_PACKAGE}._worker.main", "main")
-_ROOT = os.path.dirname(os.path.dirname(sys._getframe().f_code.co_filename))
+ROOT = os.path.dirname(os.path.dirname(sys._getframe().f_code.co_filename))
 _RUNTIME = "adapters base caller channel group patching reports supervisor worker".split()
-_OURS = tuple(os.path.join(_ROOT, f"_{folder}", "") for folder in _RUNTIME)
+_OURS = tuple(os.path.join(ROOT, f"_{folder}", "") for folder in _RUNTIME)
 
 
 def is_ours(file: str) -> bool:

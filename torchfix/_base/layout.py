@@ -4,12 +4,13 @@ from types import CodeType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 from .protocols import Message, ProcessContext
+from .settings import DEFAULT_GRACE
 
 if TYPE_CHECKING:
     from .config import Config
     from .transfer import Transfer
 
-SampleProbe = Callable[[], Tuple[bool, Sequence[MethodType]]]
+SampleProbe = Callable[[], Tuple[bool, Sequence[MethodType], bool]]
 Builder = Callable[["Construction", ProcessContext, "Config"], None]
 
 
@@ -135,9 +136,9 @@ class Layout:
 
     # The end of the workers.
 
-    def grace_after_epoch(self, grace: float, workers: int) -> float:
-        """How long workers have to exit once they have delivered everything."""
-        return grace
+    def stop_seconds(self, busy: int) -> float:
+        """How long the framework's own shutdown can give a worker, when that many are busy."""
+        return DEFAULT_GRACE
 
     def unregister_pids(self, key: int) -> None:
         """Undo `register_pids`, unless that is already done."""
@@ -189,9 +190,6 @@ class Layout:
 
     # The worker.
 
-    def is_dataset(self, thing: object) -> bool:
-        return any(base.__name__ == "Dataset" for base in type(thing).__mro__)
-
     def is_quick_tensor(self, thing: Any) -> bool:
         """Whether this is a plain tensor that pickles with little or no copying."""
         return False
@@ -200,9 +198,10 @@ class Layout:
         """From the worker loop's arguments, a function to call after `worker_init_fn`.
 
         It says where the framework's own code loops over a batch's samples: whether the worker's
-        loop does, and otherwise which bound methods of datasets that wrap datasets.
+        loop does, and otherwise which bound methods of datasets that wrap datasets. Last comes
+        whether those may end a batch early.
         """
-        return lambda: (True, ())
+        return lambda: (True, (), True)
 
 
 def locate(owner: object, dotted: str) -> Tuple[object, str]:

@@ -26,10 +26,12 @@ GROUP = (_signal.SIGINT, _signal.SIGTERM, _signal.SIGHUP, _signal.SIGUSR1, _sign
 TERM = signal.SIGTERM  # That one asks the job to end.
 # We send this to get a thread's attention. It is ignored by default, so a late one does no harm.
 NUDGE: int = _signal.SIGURG
+KILLS_WITH_PARENT = hasattr(fcntl, "F_SETSIG")  # whether `kill_with_parent` works
 
 libc = ctypes.PyDLL(None)
 sigaction: Callable[[int, object, object], object] = libc.sigaction
 send_to_thread: Callable[[int, int], None] = signal.pthread_kill
+read_wakeup, write_wakeup = os.read, os.write  # for a wake-up descriptor
 
 
 def obstacle(workers: int) -> Optional[str]:
@@ -65,6 +67,17 @@ def describe(signum: int) -> str:
     strsignal = libc["strsignal"]  # `signal.strsignal` needs Python 3.8.
     strsignal.restype = ctypes.c_char_p
     return str(strsignal(int(signum)).decode(errors="replace"))
+
+
+def wakeup_pipe() -> Tuple[connection.Connection, connection.Connection]:
+    """Two ends that never wait. A pipe holds 65,536 signals, and a socket only some hundreds."""
+    ends = connection.Pipe(duplex=False)
+    with suppress(OSError):  # On Linux one descriptor can be both.
+        both = connection.Connection(os.open(f"{PROC}/self/fd/{ends[0].fileno()}", os.O_RDWR))
+        ends = both, both
+    for end in ends:
+        os.set_blocking(end.fileno(), False)
+    return ends
 
 
 def socket_pair() -> Tuple[socket.socket, socket.socket]:

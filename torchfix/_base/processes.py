@@ -10,6 +10,7 @@ from . import system
 from .protocols import Source
 
 PROC = system.PROC
+KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
 
 
 def read(path: str) -> str:
@@ -90,7 +91,7 @@ def kill_trees(roots: Sequence[int]) -> None:
     remove the shared-memory files of the dead.
     """
     for pid in trees(roots, across_sessions=False):
-        send(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+        send(pid, KILL)
 
 
 def oom_kills() -> Optional[int]:

@@ -32,12 +32,6 @@ class Duplicate(Protocol):
     def detach(self) -> int: ...
 
 
-class Getter(Protocol):
-    """The reading side of a queue."""
-
-    def get(self, block: bool = ..., timeout: Optional[float] = ...) -> Message: ...
-
-
 class ProcessContext(Protocol):
     """A multiprocessing context, or a module that acts as one."""
 

@@ -5,13 +5,15 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Dict, Final, FrozenSet, Optional
+    from typing import Dict, Final, FrozenSet, Optional, TypeVar, Union
+
+    T = TypeVar("T")
 
 FIXES = (
     *("interrupts", "shutdown", "pin_loop", "worker", "dead_worker", "stall_report"),
     *("shared_memory", "inherited_garbage"),
 )
-DEFAULT_GRACE = 5.0
+DEFAULT_GRACE = 5.0  # torch waits this long for each worker: its MP_STATUS_CHECK_INTERVAL
 _YES = ("1", "true", "yes", "on", "y", "t")
 _NO = ("0", "false", "no", "off", "n", "f", "none")
 _WARNED = "_TORCHFIX_WARNED"
@@ -21,7 +23,7 @@ _paths: "Dict[str, str]" = {}  # what each path meant when it was first read
 class Settings:
     def __init__(self) -> None:
         self.fixes: "Final" = frozenset(FIXES) - _disabled()
-        self.grace: "Final" = _seconds("TORCHFIX_GRACE_SECONDS", DEFAULT_GRACE)
+        self.grace: "Final" = _seconds("TORCHFIX_GRACE_SECONDS", None)
         self.stall: "Final" = _seconds("TORCHFIX_STALL_SECONDS", 300.0)
         self.timeout: "Final" = _seconds("TORCHFIX_TIMEOUT_SECONDS", 0.0)
         self.start_method: "Final" = _start_method()
@@ -74,7 +76,7 @@ def _disabled() -> "FrozenSet[str]":
     return frozenset(FIXES if {*_YES, "all"}.intersection(words) else words)
 
 
-def _seconds(name: str, default: float) -> float:
+def _seconds(name: str, default: "T") -> "Union[float, T]":
     text = _typed(name)
     try:
         seconds = float(text[:-1] if text.endswith("s") else text)
@@ -85,7 +87,7 @@ def _seconds(name: str, default: float) -> float:
     if text in _NO:
         return 0.0
     if text and text not in _YES:
-        _complain(name, f"is not a number of seconds (0 or more) or 'off'. Using {default:g}")
+        _complain(name, "is not a number of seconds (0 or more) or 'off'. Using the default")
     return default
 
 

@@ -7,6 +7,7 @@ import ctypes
 import faulthandler
 import os
 import signal
+import sys
 from contextlib import contextmanager
 from functools import wraps
 from types import FrameType
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     Action = ctypes.Array[ctypes.c_size_t]
 else:
     Action = object
+FLAGS = 17  # the word of an action that has its flags, on 64-bit Linux
 _Words = ctypes.c_size_t * 64
 _faulthandlers_own = 0  # the address of its handler, once we have registered a signal
 
@@ -75,6 +77,11 @@ def register_dump(signum: int, file: int, all_threads: bool) -> bool:
 def unregister_dump(signum: int) -> None:
     if get_action(signum)[0] == _faulthandlers_own:
         faulthandler.unregister(signum)
+
+
+def set_wakeup_fd(descriptor: int) -> int:
+    options = {"warn_on_full_buffer": False} if sys.version_info >= (3, 7) else {}
+    return int(_signal.set_wakeup_fd(descriptor, **options))
 
 
 def is_ignored(signum: int) -> bool:

@@ -192,9 +192,10 @@ class ForkServer:
     def pid(self) -> int:
         return getattr(self._server, "_forkserver_pid", 0) or 0  # Early 3.6 releases lack it.
 
-    def connect(self, *args: object, **kwargs: object) -> Tuple[int, int]:
+    def connect(self, last_module: str, *args: object, **kwargs: object) -> Tuple[int, int]:
         """Ask for a process. Returns the pipe of its status, and the pipe for its pickle."""
-        self._server.set_forkserver_preload(_mp.forkserver._forkserver._preload_modules)
+        programs = _mp.forkserver._forkserver._preload_modules
+        self._server.set_forkserver_preload([*programs, last_module])
         return self._server.connect_to_new_process(*args, **kwargs)  # type: ignore[no-any-return]
 
     def close(self) -> None:

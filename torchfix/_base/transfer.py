@@ -23,5 +23,8 @@ class Transfer:
         """For the arguments of a loader's workers, unless these are forked."""
         return Reducers()
 
+    def for_worker(self) -> object:
+        """Something that a new worker has to unpickle before the dataset."""
+
     def prepare_worker(self) -> None:
         """Called in a worker, before the framework's loop."""

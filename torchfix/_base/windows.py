@@ -4,6 +4,7 @@ import sys
 
 assert sys.platform == "win32"  # for the type checker
 
+import _multiprocessing  # type: ignore[import-not-found,unused-ignore]
 import _signal
 import _thread
 import _winapi
@@ -30,11 +31,13 @@ MEMORY_PERSISTS = False  # It goes with its last handle.
 GROUP = (_signal.SIGINT, _signal.SIGBREAK)  # A console sends these to all of its processes.
 TERM = signal.SIGBREAK
 NUDGE: int = _signal.SIGTERM  # No other process can send this one.
+KILLS_WITH_PARENT = True
 _MOST_WORKERS = 500  # Python's `select` takes 512 sockets.
 
 libc = ctypes.PyDLL("ucrtbase")
 libc.signal.restype, libc.signal.argtypes = ctypes.c_size_t, (ctypes.c_int, ctypes.c_size_t)
 _SIG_GET = 2
+read_wakeup, write_wakeup = _multiprocessing.recv, _multiprocessing.send
 _kernel = ctypes.WinDLL("kernel32")
 _kernel.CreateJobObjectW.restype = ctypes.c_void_p
 _sigint_event = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("_PyOS_SigintEvent", ctypes.pythonapi))
@@ -106,6 +109,10 @@ def describe(signum: int) -> str:
     return "Terminated" if signum == _signal.SIGTERM else signal.Signals(signum).name
 
 
+def wakeup_pipe() -> Tuple[connection.Connection, connection.Connection]:
+    return pipe(is_blocking=False)
+
+
 # Descriptors.
 
 
@@ -139,8 +146,8 @@ def _shared_connection(facts: bytes) -> _Connection:
     return _as_connection(_shared_socket(facts))
 
 
-def _as_connection(end: socket.socket) -> _Connection:
-    end.setblocking(True)  # The program may have set a default time-out for sockets.
+def _as_connection(end: socket.socket, is_blocking: bool = True) -> _Connection:
+    end.setblocking(is_blocking)  # The program may have set a default time-out for sockets.
     return _Connection(end.detach())
 
 
@@ -155,8 +162,8 @@ def socket_pair() -> Tuple[socket.socket, socket.socket]:
     return one, other
 
 
-def pipe() -> Tuple[connection.Connection, connection.Connection]:
-    one, other = map(_as_connection, socket_pair())
+def pipe(is_blocking: bool = True) -> Tuple[connection.Connection, connection.Connection]:
+    one, other = (_as_connection(end, is_blocking) for end in socket_pair())
     return one, other
 
 

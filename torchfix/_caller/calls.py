@@ -5,8 +5,8 @@ from inspect import CO_GENERATOR
 from types import FrameType, TracebackType
 from typing import Callable, Optional, TypeVar
 
-from .._base import frames
-from .._base.deferral import deferral
+from .._base import frames, received
+from .._base.deferral import deferral, on_main_thread
 from .._group.group import Call, WorkerGroup
 from .._reports import events, log
 from . import waiting
@@ -32,21 +32,19 @@ def attend(group: WorkerGroup, function: Callable[..., T], *args: object) -> T:
     """Call into the framework while the supervisor times the call, and explain what it raises."""
     if group.lifecycle.error or group.is_inherited:
         raise waiting.failure(group)
+    if on_main_thread():  # An event loop may have taken the wake-up descriptor since the last call.
+        received.update()
     outer, call = group.call, Call()
     group.call, group.header.waiting_since = call, call.began_at
     try:
-        try:
-            result = function(*args)
-        finally:
-            if call.waited:
-                waiting.stop_watching_sigterm()
+        result = function(*args)
         if call.has_stall_report:
             events.on_recovery(call)
         return result
     except Preempted as error:
         strip_frames(error)
         failure: Optional[BaseException] = events.sigterm_error(group, call.waited_since_sigterm)
-        group.lifecycle.interrupt()  # Leaving the loop must not wait for the stuck worker.
+        group.lifecycle.preempt()  # Leaving the loop must not wait for the stuck worker.
     except BaseException as error:
         group.call = outer
         if isinstance(error, StopIteration) and call.has_stall_report:

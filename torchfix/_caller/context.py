@@ -23,7 +23,7 @@ from .._base.settings import Settings
 from .._channel.link import Link, Positions
 from .._group.handle import WorkerHandle
 from .._reports import loaders
-from .._worker import main, own_signals
+from .._worker import main
 from . import launch, pin, registry, stopping
 from .fork_alarm import Alarm
 from .queues import Done, LazyQueue, TaskQueue
@@ -107,7 +107,6 @@ class Context:
         self.iterator: object = None  # only while its constructor runs
         self.results: Optional[ResultQueue] = None
         self.pinned = self.pinned_type(self.group)
-        self._senders = own_signals.find() if config.method == "fork" else None
         self._alarm: Optional[Alarm] = None
         self._reducers = self.group.transfer.for_start()
         self._lazy: List[LazyQueue] = []
@@ -172,15 +171,17 @@ class Context:
             channel=worker.far_channel,
             prefetched=prefetched,
             unblock=signals.unblocked(system.GROUP),
-            senders=self._senders,
+            spared=_spared() if config.fixes.worker else (),
             positions=at,
         )
-        first = link if link.is_forked else OnUnpickle(main.before_unpickling, link)
+        unsent = [link]  # `spawning.prepare` takes it from there, to send it ahead.
+        first = link if link.is_forked else OnUnpickle(main.before_unpickling, unsent)
+        dropped = OnUnpickle(id, group.transfer.for_worker())  # The worker keeps nothing of this.
         # The target is a plain function of ours. A wrapper would pickle as the original, if at all.
-        args = [first, target, args, options.pop("kwargs", {})]
+        args = [first, dropped, target, args, options.pop("kwargs", {})]
         process = self._real.Process(target=main.main, args=args, **options)
         vars(process)["start"] = partial(
-            launch.start, self.supervisor, worker, process, self._alarm, self._reducers
+            launch.start, self.supervisor, worker, unsent, process, self._alarm, self._reducers
         )
         self._processes.append(process)
         return process
@@ -259,7 +260,15 @@ class Context:
 
 def _positions(layout: Layout) -> Positions:
     at = {name: index for index, name in enumerate(layout.worker_arguments)}
-    return Positions(at[layout.task_argument], at["data_queue"], at.get("done_event"))
+    return Positions(
+        at[layout.task_argument], at["data_queue"], at["dataset"], at.get("done_event")
+    )
+
+
+def _spared() -> Sequence[int]:
+    """A spared worker that holds the GIL cannot notice that a signal has ended the main process.
+    Where the kernel does not kill it then, as on macOS, it has to die of that signal itself."""
+    return [s for s in system.GROUP if system.KILLS_WITH_PARENT or not system.has_default_action(s)]
 
 
 def _is_plain_queue(kind: type) -> bool:

@@ -4,9 +4,13 @@ A kernel timer sends a private signal, and faulthandler prints the stack from it
 `faulthandler.dump_traceback_later` would do the same, but there is only one of those, and it
 belongs to the program or to pytest. faulthandler prints nothing but frames, so our message is the
 file name of a frame.
+
+On Python 3.11 that handler can crash a thread that is calling Python functions, as a slow fork hook
+may be. So each call restarts the timer, and it fires only when the frames have long stood still.
 """
 
 import ctypes
+import os
 import sys
 from functools import lru_cache
 from types import CodeType
@@ -57,13 +61,22 @@ class Alarm:
             self._library = None
 
     def call(self, worker: int, start: Callable[[], None]) -> None:
-        if self._library is None:
+        library, pid = self._library, os.getpid()
+        if library is None or sys.getprofile() is not None:  # We need the profiler's place.
             return start()
+
+        def restart(frame: object, event: str, argument: object) -> None:
+            if os.getpid() != pid:
+                sys.setprofile(None)
+            elif event == "call":
+                library.timer_settime(self._timer, 0, self._on, None)
+
         try:
-            self._library.timer_settime(self._timer, 0, self._on, None)
+            sys.setprofile(restart)
             exec(_announcing(self._prefix, worker, self._seconds), {"start": start})
         finally:
-            self._library.timer_settime(self._timer, 0, self._off, None)
+            sys.setprofile(None)
+            library.timer_settime(self._timer, 0, self._off, None)
 
     def close(self) -> None:
         library, self._library = self._library, None

@@ -4,12 +4,13 @@ import multiprocessing
 import pickle
 import time
 from multiprocessing.process import BaseProcess
-from typing import Optional
+from typing import List, Optional
 
 from .._base import clock, signals, stdlib, system
 from .._base.deferral import PATIENCE
 from .._base.transfer import Reducers
 from .._channel import reducers
+from .._channel.link import Link
 from .._group.group import WorkerGroup
 from .._group.handle import WorkerHandle
 from .._reports import events, log
@@ -25,6 +26,7 @@ METHODS = ("fork", "spawn", "forkserver")
 def start(
     supervisor: Supervisor,
     worker: WorkerHandle,
+    unsent: List[Link],
     process: BaseProcess,
     alarm: Optional[Alarm],
     ours: Reducers,
@@ -35,13 +37,14 @@ def start(
     waiting.safe_point(group)  # A Ctrl-C need not wait for the remaining workers.
     is_default_unset = multiprocessing.get_start_method(allow_none=True) is None
     call = group.call
-    with Launch(worker, config.fixes.worker) as launch:
+    with Launch(worker, unsent, config.fixes.worker) as launch:
         try:
             if call is not None:
                 call.starting = worker.number
             if alarm is not None:
                 _fork(supervisor, worker, process, alarm)
             else:
+                group.supervisor_wakeup.wake()  # It has to listen to this worker from now on.
                 reducers.call(ours, process.start)
         except (ConnectionError, EOFError):
             if not launch.has_begun:

@@ -4,7 +4,7 @@ import atexit
 import os
 from typing import Callable, List, Optional
 
-from .._base import stdlib
+from .._base import received, stdlib
 from .._base.config import Config
 from .._base.deferral import deferral
 from .._group.group import WorkerGroup
@@ -80,6 +80,7 @@ def forget_inherited() -> None:
         return
     _pid, _is_exit_hook_due = 0, None
     deferral.forget()
+    received.forget()
     for group in groups():
         group.disown()
         for worker in group.workers:

@@ -81,8 +81,7 @@ class ResultQueue(Endpoint):
             packet = self._read(source) if source else None
         assert source
         worker, receiver = sources[source] = sources.pop(source)
-        would_fetch = is_caller and packet.descriptors is not None
-        group.traffic.note_arrived(worker.number, worker.status.taken if would_fetch else None)
+        group.traffic.note_arrived(worker.number)
         message = receiver.unpickle(packet)
         if type(message) is not Failure:
             return message

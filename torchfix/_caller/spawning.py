@@ -3,13 +3,15 @@
 import os
 import sys
 import threading
-from typing import Any, Callable, Dict, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
-from .._base import processes, signals, stdlib, system
+from .. import _worker
+from .._base import frames, processes, signals, stdlib, system
 from .._base.patch import wrapper
 from .._channel import status
+from .._channel.link import Link
 from .._group.handle import WorkerHandle
-from .._worker import main
+from .._worker import handlers, main
 from . import registry
 
 _TO_EXIT = 5.0
@@ -32,8 +34,14 @@ class Launch:
     One without a worker is for making a queue or an event, which may start the resource tracker.
     """
 
-    def __init__(self, worker: Optional[WorkerHandle] = None, blocks_signals: bool = True) -> None:
-        self.worker, self.blocks_signals = worker, blocks_signals
+    def __init__(
+        self,
+        worker: Optional[WorkerHandle] = None,
+        unsent: Optional[List[Link]] = None,
+        blocks_signals: bool = True,
+    ) -> None:
+        self.worker, self.unsent, self.blocks_signals = worker, unsent or [], blocks_signals
+        self.link = unsent[0] if unsent else None
         self.pid = 0  # Under spawn, this is known before `start()` returns.
         self.uses_server = False
         self.status_pipe: Optional[int] = None  # on which a fork server tells the pid and exit code
@@ -128,10 +136,27 @@ def spawn(wrapped: Any, instance: object, args: Sequence[Any], kwargs: Dict[str,
     launch = _local.launch
     if launch is None:
         return wrapped(*args, **kwargs)
+    if launch.uses_server and launch.link is not None:
+        args = (args[0], [_with_handlers(word, launch.link) for word in args[1]], *args[2:])
     with signals.blocked(system.GROUP if launch.blocks_signals else ()):
         pid = wrapped(*args, **kwargs)
     launch.note_spawned(pid, " ".join(map(str, args[1])))
     return pid
+
+
+def _with_handlers(word: str, link: Link) -> str:
+    """Have a fork server trade the blocked signals for our handlers while it imports the program.
+
+    A helper process that a module starts would inherit the mask, and could not be terminated.
+    `_worker/preloaded.py` blocks them again. A frozen program recognises this command by its text.
+    """
+    if "multiprocessing.forkserver import" not in str(word) or getattr(sys, "frozen", False):
+        return word
+    return (
+        f"import sys; sys.path.append({os.path.dirname(frames.ROOT)!a}); "
+        f"from {handlers.__name__} import install; sys.path.pop(); "
+        f"install({list(link.spared)}, {list(link.unblock)}); {word}"
+    )
 
 
 @wrapper
@@ -147,10 +172,10 @@ def create(wrapped: Any, instance: object, args: Sequence[Any], kwargs: Dict[str
 def prepare(wrapped: Any, instance: object, args: Sequence[Any], kwargs: Dict[str, Any]) -> object:
     """Wraps what makes the data that a new worker unpickles before anything else."""
     data, launch = wrapped(*args, **kwargs), _local.launch
-    if launch is not None and launch.worker is not None and launch.blocks_signals:
+    if launch is not None and launch.unsent:
         data["torchfix"] = [
             OnUnpickle(*stdlib.restore_path(data)),  # Without the path, it might not find us.
-            OnUnpickle(main.before_import, signals.unblocked(system.GROUP)),
+            OnUnpickle(main.before_import, launch.unsent.pop()),
         ]
     return data
 
@@ -167,6 +192,6 @@ def connect(wrapped: Any, instance: object, args: Sequence[Any], kwargs: Dict[st
         return wrapped(*args, **kwargs)
     server = _servers.setdefault(os.getpid(), stdlib.ForkServer())
     launch.uses_server = True
-    status_pipe, pickle_pipe = server.connect(*args, **kwargs)
+    status_pipe, pickle_pipe = server.connect(f"{_worker.__name__}.preloaded", *args, **kwargs)
     launch.status_pipe = os.dup(status_pipe)
     return status_pipe, pickle_pipe

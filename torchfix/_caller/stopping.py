@@ -3,6 +3,7 @@
 import sys
 from typing import FrozenSet, Optional, Sequence
 
+from .._base import received
 from .._base.deferral import deferral
 from .._group.group import WorkerGroup
 from .._reports import log
@@ -36,6 +37,7 @@ def stop_all(supervisors: Sequence[Supervisor], owner: object) -> None:
             raise
         raise
     finally:
+        received.update()
         log.flush()
 
 

@@ -1,24 +1,17 @@
 """The one loop in which the program's thread waits for a worker, and the errors that end it."""
 
-import time
-from functools import partial
 from queue import Empty
 from typing import Callable, Optional
 
 from .._base import clock
 from .._base.deferral import deferral, on_main_thread
-from .._base.prelude import prelude
 from .._base.settings import DEFAULT_GRACE
-from .._channel import control, status
 from .._group.group import Call, WorkerGroup
-from .._group.handle import WorkerHandle
 from .._reports import events, log
-from .._supervisor.escalation import TO_ANSWER
 
 # A signal that comes just before a system call, or to another thread, does not end that call. So a
 # wait is cut into slices of this length.
 _SLICE = 0.25
-_TO_REPORT = 2.0  # the longest that a SIGTERM waits for the supervisor's report
 
 
 class Ended(BaseException):
@@ -47,11 +40,7 @@ def _wait(
         check(group)
         seconds = _SLICE if timeout is None else max(0.0, min(_SLICE, timeout - waited))
         start = clock.now()
-        if call.waited and call is group.call:
-            _watch_sigterm(group, call)
         if deferral.wait(group, ready, seconds):
-            if call.waited:
-                stop_watching_sigterm()
             return
         # Any more than that was a pause: Ctrl-Z, a debugger, or the program's own handler.
         spent = min(clock.now() - start, seconds + 0.05)
@@ -59,7 +48,7 @@ def _wait(
         call.waited += spent
         # After Empty, torch would find a fresh death before the supervisor has explained it.
         if timeout is not None and waited >= timeout and not _has_lost_worker(group):
-            if is_extended or not timeout or not deferral.wait(group, _is_late_in_transit, group):
+            if is_extended or not timeout or not _is_late_in_transit(group):
                 raise Empty
             timeout, is_extended = timeout + max(timeout, DEFAULT_GRACE), True
         if call is group.call and group.lifecycle.counts_since_sigterm(call.began_at, start):
@@ -69,25 +58,13 @@ def _wait(
         group.supervisor_wakeup.wake()  # A dead worker's forked child can hide the death from it.
 
 
-def _watch_sigterm(group: WorkerGroup, call: Call) -> None:
-    """This lasts beyond one `wait`, because torch ends that and begins another every 5 s."""
-    if events.is_long(group, call.waited) and on_main_thread():
-        prelude.arm(partial(_await_report, group, call))
-
-
-def stop_watching_sigterm() -> None:
-    if prelude.run is not None and on_main_thread():
-        prelude.disarm()
-
-
-def _await_report(group: WorkerGroup, call: Call) -> None:
-    """A second SIGTERM, such as the one that torchrun passes on, joins this wait."""
-    if not group.is_inherited:  # Another thread may have forked while the main one waited.
-        call.sigterm_at = call.sigterm_at or clock.now()
-        group.supervisor_wakeup.wake()
-        while not call.has_sigterm_report and clock.now() < call.sigterm_at + _TO_REPORT:
-            time.sleep(0.005)
+def _report_sigterm(owner: object) -> None:
+    if isinstance(owner, WorkerGroup):
+        events.on_sigterm(owner)
         log.flush()
+
+
+deferral.before_sigterm = _report_sigterm
 
 
 def safe_point(group: WorkerGroup) -> None:
@@ -120,23 +97,4 @@ def _has_lost_worker(group: WorkerGroup) -> bool:
 
 def _is_late_in_transit(group: WorkerGroup) -> bool:
     """Whether a time-out must be put off, once. A stuck worker or pin thread must still trip it."""
-    return not group.pin.is_busy() and any(
-        group.batches_in_transit(worker) > 0 or _holds_up_fetch(group, worker)
-        for worker in group.workers
-    )
-
-
-def _holds_up_fetch(group: WorkerGroup, worker: WorkerHandle) -> bool:
-    """Whether stock torch would still be fetching our last batch from this worker.
-
-    That fetch waits for the worker's GIL, and `timeout=` does not count it. So on stock a sample
-    that holds the GIL can outlast the time-out, and programs that work rely on that.
-    """
-    words, taken = worker.status, group.traffic.taken_at_receipt[worker.number]
-    if words.state != status.LOADING or words.taken != taken:
-        return False
-    answered, deadline = words.pings, clock.now() + TO_ANSWER
-    worker.ask(control.PING)
-    while words.pings == answered and clock.now() < deadline:
-        time.sleep(0.001)
-    return words.pings == answered
+    return not group.pin.is_busy() and any(group.batches_in_transit(w) > 0 for w in group.workers)

@@ -5,7 +5,6 @@ once, even while the worker is inside native code.
 """
 
 import ctypes
-import signal
 import socket
 import struct
 import sys
@@ -14,20 +13,16 @@ from typing import Tuple
 
 from .._base import system
 
-CONFIRMED = 0x80  # The worker sends the number again with this added, if its handler was ours.
-ASK_STACK, ASK_UNWIND, PING = b"s", b"u", b"p"
-
-
-def report_to(writer: socket.socket) -> None:
-    options = {"warn_on_full_buffer": False} if sys.version_info >= (3, 7) else {}
-    signal.set_wakeup_fd(writer.fileno(), **options)
+ASKING = 0x80  # Our Python handler sends the number again with this added, to ask for a verdict.
+ASK_STACK, ASK_UNWIND = b"s", b"u"
 
 
 def socket_pair() -> Tuple[socket.socket, socket.socket]:
     """Two ends, to read and to write the numbers of the `GROUP` signals that a process gets.
 
-    Python writes every signal to its wake-up descriptor, so a profiler's timer would wake the
-    reader at each tick, or fill the buffer. On Linux a socket filter drops the others.
+    Python writes every signal to its wake-up descriptor, a sampling profiler's ticks too. Each
+    would take the main process's GIL. While native code holds that, 278 of them fill the socket,
+    and then Python 3.6 prints an error for each. On Linux a socket filter drops them.
     """
     if sys.platform != "linux":
         reader, writer = system.socket_pair()

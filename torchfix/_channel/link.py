@@ -2,7 +2,7 @@
 
 from multiprocessing.connection import Connection
 from socket import socket
-from typing import List, NamedTuple, Optional, Sequence
+from typing import NamedTuple, Optional, Sequence
 
 from .._base.config import Config
 from .status import Slot
@@ -13,6 +13,7 @@ class Positions(NamedTuple):
 
     tasks: int
     results: int
+    dataset: int
     done: Optional[int] = None
 
 
@@ -25,7 +26,7 @@ class Link(NamedTuple):
     channel: socket  # tasks come down it, and batches go up
     prefetched: int  # the most batches that the whole loader has on their way
     unblock: Sequence[int]  # the signals that we, and not the program, blocked to start the worker
-    senders: Optional[List[str]]  # see `own_signals.find` in the worker
+    spared: Sequence[int]  # the signals that must not end it if they are the job's
     positions: Positions
 
     @property

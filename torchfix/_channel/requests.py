@@ -13,7 +13,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Dict, List, NamedTuple, Optional
 
-from .._base import processes, signals
+from .._base import signals, system
 from . import files
 
 NAME = "torchfix-answers"
@@ -76,14 +76,8 @@ def answer(text: bytes) -> None:
 
 def pipe() -> Optional[Connection]:
     """One descriptor for both ends, so that it does not turn readable when a writer has left."""
-    with suppress(OSError, AttributeError):
-        flags, ends = os.O_RDWR | os.O_NONBLOCK, os.pipe()
-        try:
-            return Connection(os.open(f"{processes.PROC}/self/fd/{ends[0]}", flags))
-        finally:
-            for end in ends:
-                os.close(end)
-    return None
+    reader, writer = system.wakeup_pipe() if signals.DUMP else (None, None)
+    return reader if reader is writer else None
 
 
 def inode(pipe: Optional[Connection]) -> int:

@@ -14,12 +14,14 @@ from .._base import system
 from .._base.protocols import Duplicate
 from . import files
 
-STARTING, UNPICKLING, GUARDED, INITIALIZING, IDLE, LOADING, SENDING, LEAVING, DONE = range(9)
-NAMES = "starting unpickling starting initializing idle loading sending leaving exiting".split()
-UNWIND = -1
+STARTING, IMPORTING, UNPICKLING, GUARDED, INITIALIZING = range(5)
+IDLE, LOADING, SENDING, LEAVING, DONE = range(5, 10)
+NAMES = "starting starting unpickling starting initializing idle loading sending leaving exiting"
+UNWIND, TERMINATE = -1, -2  # end with a KeyboardInterrupt, or at once as stock's `terminate()` does
+JOBS, OWN, UNSURE = range(3)  # whose a signal is. The last means that the main process cannot tell.
 NO_SAMPLE = -(2**63)
 PREFIX = "torchfix-status-"
-_ROW_BYTES = 128
+_ROW_BYTES = 192
 DUMP_BYTES = 1 << 20  # for each worker, after the rows; only what is written takes room
 
 if TYPE_CHECKING:  # The type checker would let a real structure have any attribute.
@@ -29,23 +31,31 @@ else:
 
 
 class Status(_Structure):
-    """One worker's words. The main process writes the first three, and the worker the others."""
+    """One worker's words. The main process writes the first five, and the worker the others."""
 
     pid: int  # 0 until it has started, and again once it has gone
     stop: int  # 1 asks it to end after the sample in hand
-    order: int  # UNWIND, or a signal to die of
-    state: int  # one of the nine above
+    order: int  # UNWIND, TERMINATE, or a signal to die of
+    verdicts: int  # two bits for each signal; see `verdict`
+    answered: int  # the latest value of `asked` for which those are complete
+    asked: int  # how often the worker has asked whose a signal is
+    state: int  # one of the ten above
     batch: int  # the number of the batch in hand
     position: int  # which of that batch's samples is in hand, or -1 if that is not known
     sample: int  # that sample's index if it is an `int`, or else NO_SAMPLE
-    follows: int  # a bit for each signal that the worker leaves to the main process
+    follows: int  # a bit for each signal whose handler is ours, and has never been the dataset's
+    dies_of: int  # a bit for each signal that would end it on stock
     helper: int  # the kernel's id of the worker's helper thread
     pipe: int  # the inode of that thread's request pipe; see `requests`
     dumps: int  # how many requests for a stack that thread has answered
-    pings: int  # how many pings it has answered
-    own_sigints: int  # how many SIGINTs the worker has sent to itself
     taken: int  # how many messages it has taken off its socket
     put: int  # how many messages it has handed to its sender
+
+    def verdict(self, signum: int) -> int:
+        return self.verdicts >> 2 * signum & 3
+
+    def set_verdict(self, signum: int, verdict: int) -> None:
+        self.verdicts = self.verdicts & ~(3 << 2 * signum) | verdict << 2 * signum
 
     def copy(self) -> "Status":
         """The same words in private memory, which does not keep the file open."""

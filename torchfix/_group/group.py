@@ -9,7 +9,7 @@ import weakref
 from contextlib import suppress
 from typing import Callable, List, Optional, Tuple
 
-from .._base import clock, processes, system
+from .._base import clock, processes, received, system
 from .._base.config import Config
 from .._base.wakeup import LockWakeup, PipeWakeup
 from .._channel import requests
@@ -29,7 +29,6 @@ class Call:
         self.waited = self.waited_since_sigterm = 0.0
         self.is_waiting = False  # Otherwise it is in the sampler, or in unpickling a batch.
         self.starting: Optional[int] = None  # the worker whose `start()` is under way
-        self.sigterm_at = 0.0  # when the caller has got a SIGTERM, after a long wait
 
 
 class PinState:
@@ -61,7 +60,7 @@ class WorkerGroup:
         self.transfer = config.transfer()
         self.lifecycle = Lifecycle()
         self.traffic = Traffic(config.layout, config.size)
-        self.pin = PinState()
+        self.pin, self.reporting = PinState(), threading.Lock()
         self.call: Optional[Call] = None
         self.workers: List[WorkerHandle] = []
         self.endpoints: List[Endpoint] = []
@@ -77,6 +76,9 @@ class WorkerGroup:
         ends = system.pipe()
         self.stopping = PipeWakeup(*ends)  # Nobody reads this one, so it stays readable for good.
         self.supervisor_wakeup = PipeWakeup(*reversed(ends))
+        if config.fixes.worker:
+            received.users.add(self.supervisor_wakeup)
+            received.update()
 
     @property
     def is_inherited(self) -> bool:
@@ -129,7 +131,7 @@ class WorkerGroup:
         if hurry:
             self.lifecycle.hurry()
         if not self.lifecycle.is_stop_requested:
-            self.lifecycle.stop(self._choose_grace())
+            self.lifecycle.stop(frozenset(w.number for w in self.workers if w.is_busy))
         self.unregister_pids()
         for worker in self.workers:
             worker.status.stop = 1
@@ -137,18 +139,9 @@ class WorkerGroup:
         self.pin.news.wake()
         self.supervisor_wakeup.wake()
 
-    def _choose_grace(self) -> float:
-        """Workers that have delivered everything get as long for their exit hooks as on stock."""
-        usual = self.config.grace
-        if self.lifecycle.error or not self.traffic.is_complete():
-            return usual
-        longer = self.config.layout.grace_after_epoch(usual, self.config.size)
-        # A wait with no limit is allowed only inside `next()`, where the stall report explains it.
-        return longer if self.call or longer < float("inf") else usual
-
     def disown(self) -> None:
         """Called in a forked child, which must neither take batches nor keep the workers alive."""
-        self.lifecycle.stop(0)
+        self.lifecycle.stop()
         self._status_file, self.header, self.requests = None, Header(), None
         for worker in self.workers:
             worker.close_our_ends()  # A worker lives for as long as anyone holds its lifeline.
@@ -162,5 +155,7 @@ class WorkerGroup:
         self.traffic.close()
         self.stopping.close()
         self.supervisor_wakeup.close()
+        received.users.discard(self.supervisor_wakeup)
+        received.update()
         processes.vacate(self._placeholders)
         self.lifecycle.finish()

@@ -9,7 +9,7 @@ from typing import Optional
 from .._base import stdlib
 from .._base.wakeup import PipeWakeup
 from .._channel import control, framing
-from .._channel.status import Slot, Status
+from .._channel.status import IDLE, LOADING, Slot, Status
 
 
 class WorkerHandle:
@@ -29,6 +29,11 @@ class WorkerHandle:
     def is_live(self) -> bool:
         """Whether it has started, and the supervisor has not yet seen its end."""
         return self.popen is not None and not self.popen.is_given_up
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether the dataset's code may be running, before the worker's exit hooks."""
+        return self.status.state < IDLE or self.status.state == LOADING
 
     def adopt(self, process: BaseProcess) -> None:
         """Take charge of the process, once it has started."""
@@ -69,7 +74,7 @@ class WorkerHandle:
         self.far_lifeline.close()
 
     def _terminate(self) -> None:
-        # SIGTERM would not end the worker, which leaves that signal to the main process.
+        # A SIGTERM would pass for the job's, if the program calls this from its own handler.
         if os.getpid() == self._parent:
             self.is_terminated = True
             self._supervisor.wake()

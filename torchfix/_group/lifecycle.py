@@ -25,13 +25,14 @@ class Lifecycle:
     def __init__(self) -> None:
         self._has_started = self._has_finished = False
         self._stopped_at: Optional[float] = None
-        self._grace = 0.0
+        self.busy_at_stop: FrozenSet[int] = frozenset()  # the workers that had work in hand then
         self._sigterm_at = self._raised_at = float("-inf")
         self.error: Optional[str] = None  # why `next()` must fail from now on
         self.is_hurried = False  # The workers get no grace.
         self.is_aborted = False  # They get no time to clean up either.
         self.is_exiting = False  # The whole process is on its way out.
         self.is_interrupted = False  # A Ctrl-C has come since the last batch was handed out.
+        self.is_preempted = False  # Since then, a wait has reached its limit after a SIGTERM.
         self.past_interrupts: FrozenSet[int] = frozenset()  # ids of exceptions from before it
 
     @property
@@ -52,10 +53,11 @@ class Lifecycle:
         """Whether the phase is CANCELLED, STOPPING or STOPPED."""
         return self._stopped_at is not None
 
-    def is_grace_over(self, now: float, usual_grace: float) -> bool:
-        # On stock torch a SIGTERM ends the workers, however long it would otherwise wait for them.
-        grace = usual_grace if now - self._sigterm_at < AFTER_SIGTERM else self._grace
-        return self._stopped_at is not None and now - self._stopped_at >= grace
+    def since_stop(self, now: float) -> float:
+        return float("-inf") if self._stopped_at is None else now - self._stopped_at
+
+    def follows_sigterm(self, now: float) -> bool:
+        return now - self._sigterm_at < AFTER_SIGTERM
 
     def counts_since_sigterm(self, call_began_at: float, now: float) -> bool:
         """Whether a wait that begins now, in that call, counts towards the limit after SIGTERM."""
@@ -67,14 +69,14 @@ class Lifecycle:
         """The constructor has returned or raised."""
         self._has_started = True
 
-    def stop(self, grace: float) -> None:
+    def stop(self, busy: FrozenSet[int] = frozenset()) -> None:
         """The first request starts the grace."""
         if self._stopped_at is None:
-            self._grace = grace
+            self.busy_at_stop = busy
             self._stopped_at = clock.now()
 
     def finish(self) -> None:
-        self.stop(0)
+        self.stop()
         self._has_finished = True
 
     # Transitions that say how to stop.
@@ -99,8 +101,8 @@ class Lifecycle:
         self.is_interrupted, self._raised_at = True, clock.now()
 
     def hear_ctrl_c(self) -> None:
-        """A worker has got a Ctrl-C. One that a call has just raised must not count again, because
-        the program may have resumed since."""
+        """The supervisor has learnt of a Ctrl-C. One that a call has just raised must not count
+        again, because the program may have resumed since."""
         if clock.now() - self._raised_at >= 0.5:
             self.is_interrupted = True
 
@@ -108,6 +110,10 @@ class Lifecycle:
         """A worker has got a SIGTERM that the program handles."""
         self._sigterm_at = clock.now()
 
+    def preempt(self) -> None:
+        self.is_preempted = True
+
     def resume(self, past_interrupts: FrozenSet[int]) -> None:
         """The loader has begun or has handed out a batch, so it has its grace again."""
-        self.is_interrupted, self.past_interrupts = False, past_interrupts
+        self.is_interrupted = self.is_preempted = False
+        self.past_interrupts = past_interrupts

@@ -1,6 +1,6 @@
 """What has been sent to the workers, and what has come back. Only the caller's queues write it."""
 
-from typing import Dict, List, Optional, Set, Tuple
+from typing import Dict, Set, Tuple
 
 from .._base.layout import Layout
 from .._base.protocols import Message
@@ -13,8 +13,6 @@ class Traffic:
         self.acknowledgements = 0  # how many the workers owe for a persistent loader's reset
         self.retired: Set[int] = set()  # the workers that the framework has told to exit
         self.sent, self.received = [0] * workers, [0] * workers  # counts of messages
-        # This is how many tasks each worker had taken when its tensors last arrived.
-        self.taken_at_receipt: List[Optional[int]] = [None] * workers
 
     def note_sent(self, worker: int, message: Message) -> None:
         self.sent[worker] += 1
@@ -25,11 +23,9 @@ class Traffic:
         elif self._layout.is_resume(message):
             self.acknowledgements += 1
 
-    def note_arrived(self, worker: int, taken: Optional[int]) -> None:
-        """A message has come off that worker's socket. `taken` is None if it has no tensors."""
+    def note_arrived(self, worker: int) -> None:
+        """A message has come off that worker's socket."""
         self.received[worker] += 1
-        if taken is not None:
-            self.taken_at_receipt[worker] = taken
 
     def note_delivered(self, message: Message) -> None:
         """The framework's iterator has got this message."""
@@ -40,10 +36,6 @@ class Traffic:
             self.acknowledgements -= 1
             if not self.acknowledgements:
                 self.owed.clear()  # An exhausted iterable's worker never answers its last tasks.
-
-    def is_complete(self) -> bool:
-        """Whether the workers have delivered everything that the framework still wants."""
-        return all(worker in self.retired for worker, _ in list(self.owed.values()))
 
     def close(self) -> None:
         self.owed = {}  # Tasks can hold tensors.

@@ -71,7 +71,7 @@ def _cause(death: Death, worker: Worker, evidence: Evidence) -> List[str]:
     stack = stacks.parse(last_words, has_crashed=True)
     crash = ["  Its Python stack:", *stacks.render(stack)] if has_crashed else []
     signum, method = death.signum, evidence.method
-    if death.order == status.UNWIND:
+    if death.order == status.TERMINATE:
         return ["  Its Process was terminated."]
     if signum in signals.existing("SIGKILL"):
         return [_memory(*evidence.oom_kills)]

@@ -10,6 +10,7 @@ from .._channel import requests
 from .._group.group import Call, WorkerGroup
 from .._group.handle import WorkerHandle
 from . import death, gather, loaders, log, stacks, stall
+from .facts import Worker
 
 LONG_WAIT = 5.0  # After a wait this long, a Ctrl-C or a SIGTERM says where the worker was.
 _TERM = system.TERM.name
@@ -39,16 +40,17 @@ def on_ctrl_c(group: WorkerGroup, waited: float) -> None:
 
 
 def on_sigterm(group: WorkerGroup) -> None:
-    """The supervisor calls this for the main process's SIGTERM, and for each worker's."""
-    call = group.call
-    if call is None or call.has_sigterm_report:
-        return
-    is_waiting = call.is_waiting or call.sigterm_at
-    waited = call.waited if is_waiting else clock.now() - call.began_at
-    if is_long(group, waited):
-        lines = _describe(group, patience=0.2, call=None if is_waiting else call)
-        _report("sigterm", f"DataLoader had waited {_span(waited)} at {_TERM}.", lines, waited)
-        call.has_sigterm_report = True
+    """The program handles a SIGTERM. The supervisor calls this, and so does a caller that waits."""
+    with group.reporting:
+        call = group.call
+        if call is None or call.has_sigterm_report:
+            return
+        is_waiting = call.is_waiting
+        waited = call.waited if is_waiting else clock.now() - call.began_at
+        if is_long(group, waited):
+            call.has_sigterm_report = True
+            lines = _describe(group, patience=0.2, call=None if is_waiting else call)
+            _report("sigterm", f"DataLoader had waited {_span(waited)} at {_TERM}.", lines, waited)
 
 
 def on_timeout(group: WorkerGroup, error: BaseException, waited: float) -> None:
@@ -74,10 +76,18 @@ def _explain(group: WorkerGroup, error: BaseException, waited: float) -> None:
     log.emit("timeout", str(error), seconds=round(waited, 1))
 
 
+def on_slow_stop(workers: Sequence[Worker], waited: float, grace: float) -> None:
+    limit = f", and gives them up to {_span(grace)}" if grace < float("inf") else ""
+    headline = f"DataLoader has waited {_span(waited)} for its workers to stop{limit}."
+    lines = stall.list_workers([(stall.doing(worker), ()) for worker in workers])
+    _report("slow_stop", headline, [*lines, "  Ctrl-C skips the wait."], waited)
+
+
 def on_stopped(losses: Sequence[stall.CutShort]) -> None:
     if losses:
         headline = "DataLoader workers were stopped at the end of their grace."
-        log.emit("cut_short", "\n".join([headline, *stall.summarize_cut_short(losses)]))
+        advice = "  To let such work finish, raise TORCHFIX_GRACE_SECONDS."
+        log.emit("cut_short", "\n".join([headline, *stall.list_workers(losses), advice]))
 
 
 def on_kill(worker: WorkerHandle) -> None:

@@ -79,7 +79,7 @@ def _worker(worker: Worker) -> WorkerState:
     return {
         "id": worker.number,
         "pid": worker.pid,
-        "state": status.NAMES[worker.state],
+        "state": status.NAMES.split()[worker.state],
         "batch": worker.batch if worker.state == status.LOADING else None,
         "sample": int(index) if isinstance(index, Integral) else text,
     }

@@ -28,6 +28,7 @@ LEVELS = {
     "interrupt": logging.WARNING,
     "sigterm": logging.WARNING,
     "timeout": logging.ERROR,
+    "slow_stop": logging.WARNING,
     "cut_short": logging.WARNING,
     "worker_death": logging.ERROR,
     "worker_kill": logging.WARNING,
@@ -35,7 +36,7 @@ LEVELS = {
     "stock": logging.INFO,
 }
 # Without a handler, only these go to stderr. The others repeat an exception, or are routine.
-_PRINTED = ("stall", "interrupt", "sigterm", "cut_short")
+_PRINTED = ("stall", "interrupt", "sigterm", "slow_stop", "cut_short")
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
 _RANKS = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
 

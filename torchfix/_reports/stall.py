@@ -1,6 +1,6 @@
 """The texts about workers that are stuck: who, where, and what to do about it."""
 
-from typing import Dict, List, Optional, Sequence, Tuple
+from typing import Dict, List, Sequence, Tuple
 
 from .._base.naming import name_batch
 from .._channel import status
@@ -9,7 +9,7 @@ from .facts import Owed, Stack, Worker
 
 CutShort = Tuple[str, Stack]
 _GROUPS = 4  # A report shows this many groups of workers that have the same stack.
-_LINES = 8  # It names this many workers that were cut short.
+_LINES = 8  # It names this many workers that are slow to stop.
 SYSTEM_STATES = {
     "S": "asleep",
     "D": "asleep in the kernel, likely on a disk or a network file system",
@@ -90,21 +90,17 @@ def _advice(culprit: Worker, method: str) -> str:
     return "  If loading is just this slow, raise TORCHFIX_STALL_SECONDS."
 
 
-def cut_short(worker: Worker, is_killed: bool) -> Optional[CutShort]:
-    """What this worker loses as it is unwound or killed at the end of the grace, if anything."""
-    if is_killed and worker.state >= status.LEAVING:
-        return f"{worker.name} was killed in its clean-up or its exit hooks.", worker.stack
-    if not is_killed and worker.state == status.LOADING:
-        return f"{worker.name} was loading {worker.in_hand}.", worker.stack
-    if not is_killed and worker.state == status.INITIALIZING:
-        return f"{worker.name} was in its set-up.", worker.stack
-    return None
+def doing(worker: Worker) -> str:
+    """For a worker that has been asked to stop, and has not."""
+    if worker.state == status.LOADING:
+        return f"{worker.name}: loading {worker.in_hand}."
+    where = "set-up" if worker.state <= status.INITIALIZING else "clean-up or its exit hooks"
+    return f"{worker.name}: in its {where}."
 
 
-def summarize_cut_short(losses: Sequence[CutShort]) -> List[str]:
+def list_workers(workers: Sequence[CutShort]) -> List[str]:
     groups: Dict[Stack, List[str]] = {}
-    for text, stack in losses[:_LINES]:
+    for text, stack in workers[:_LINES]:
         groups.setdefault(stack, []).append(f"  {text}")
     lines = [line for stack, texts in groups.items() for line in texts + stacks.render(stack, 4)]
-    more = [f"  And {len(losses) - _LINES} more."] if len(losses) > _LINES else []
-    return [*lines, *more, "  To let such work finish, raise TORCHFIX_GRACE_SECONDS."]
+    return lines + [f"  And {len(workers) - _LINES} more."] * (len(workers) > _LINES)

@@ -1,10 +1,18 @@
-"""How a worker that has to go is made to go. `Escalation.advance` has the stages in order."""
+"""How a worker that has to go is made to go. `Escalation.advance` has the stages in order.
+
+There are two ways. After a Ctrl-C or `release()` the user wants it gone: it is unwound by a
+KeyboardInterrupt, and killed with its children if that fails. After a plain `break` nobody has
+asked for that, and a dataset's bare `except:` would take the exception for a corrupt file. So that
+worker gets the time that stock gives it, and is then terminated as on stock.
+"""
 
 import os
+import signal
 from contextlib import suppress
-from typing import Dict, List, Optional
+from typing import Dict, List, Optional, Set
 
 from .._base import clock, processes, system
+from .._base.settings import DEFAULT_GRACE
 from .._channel import control, status
 from .._group.group import WorkerGroup
 from .._group.handle import WorkerHandle
@@ -12,7 +20,7 @@ from .._reports import events, gather, stall
 from .._reports.facts import Stack
 
 REPEAT = 0.05  # the time between nudges, and between looks at workers on their way out
-TO_ANSWER = 0.25  # A worker that has not begun to unwind by then is stuck in native code,
+TO_ANSWER = 0.25  # A worker that has not obeyed its order by then is stuck in native code,
 TO_ANSWER_IF_BUSY = 1.0  # unless it is computing or reading a disk, and so may yet return.
 TO_CLEAN_UP = 2.0  # the time for `finally` blocks that have begun, and again for exit hooks
 TO_DIE = 5.0  # A process in uninterruptible sleep outlives SIGKILL, and we must not hang on it.
@@ -23,7 +31,7 @@ class _Stop:
     """The progress of one worker that has had its order."""
 
     def __init__(self) -> None:
-        self.ordered_at, self.nudged_at = clock.now(), float("-inf")
+        self.ordered_at = self.nudged_at = clock.now()
         self.unwound_at: Optional[float] = None
         self.killed_at: Optional[float] = None
 
@@ -32,84 +40,120 @@ class Escalation:
     def __init__(self, group: WorkerGroup) -> None:
         self._group = group
         self._stops: Dict[int, _Stop] = {}
+        self._slow: Set[int] = set()  # the workers that did not exit as soon as they were asked to
+        self._has_said_why = False
         self._stacks: Optional[Dict[int, Stack]] = None
         self.cut_short: List[stall.CutShort] = []  # what the end of the grace has cost
 
     def advance(self, live: List[WorkerHandle]) -> None:
-        lifecycle, grace = self._group.lifecycle, self._group.config.grace
-        has_no_grace = lifecycle.is_hurried or lifecycle.is_interrupted
-        # Doing this just before the end of the grace keeps it from making the stop any longer.
-        if not has_no_grace and lifecycle.is_grace_over(clock.now() + 2 * TO_LOOK, grace):
-            self._take_stacks(live)
+        lifecycle = self._group.lifecycle
+        is_hurried = lifecycle.is_stop_requested and (
+            lifecycle.is_hurried or lifecycle.is_interrupted
+        )
+        overrun = float("-inf") if is_hurried else self._overrun(live)
         now, overdue = clock.now(), []
-        is_hurried = has_no_grace and lifecycle.is_stop_requested
-        is_late = not has_no_grace and lifecycle.is_grace_over(now, grace)
         for worker in live:
             stop = self._stops.get(worker.number)
             # 1. During the grace, a worker finishes the sample in hand and exits by itself.
-            if stop is None and not (is_late or is_hurried or worker.is_terminated):
-                continue
-            # 2. It gets the order to unwind.
+            # 2. It gets its order.
             if stop is None:
-                if is_late and not worker.is_terminated:
-                    self._note_cut_short(worker, is_killed=False)
-                stop = self.order(worker, status.UNWIND)
-            if stop.killed_at is None:
+                if worker.is_terminated:
+                    self.order(worker, status.TERMINATE)
+                elif is_hurried:
+                    self.order(worker, status.UNWIND)
+                elif overrun >= (0 if worker.is_busy else TO_CLEAN_UP):
+                    stack = (self._stacks or {}).get(worker.pid, ())
+                    self.cut_short.append((stall.doing(gather.worker(self._group, worker)), stack))
+                    self.order(worker, status.TERMINATE)
+            elif stop.killed_at is None:
                 # 3. A signal makes it read the order, and is repeated as it may come at a bad time.
                 if not lifecycle.is_aborted and not _is_overdue(worker, stop, now):
                     if now - stop.nudged_at >= REPEAT:
                         stop.nudged_at = now
-                        _nudge(worker)
-                # 4. It is killed, with its children.
+                        _remind(worker)
+                # 4. It is killed.
                 else:
-                    if is_late:
-                        self._note_cut_short(worker, is_killed=True)
                     stop.killed_at = now
                     overdue.append(worker)
             # 5. If it outlives even that, nobody waits for it.
             elif now - stop.killed_at > TO_DIE:
                 worker.give_up()
-        if overdue:
-            processes.kill_trees([worker.pid for worker in overdue])
+        unwound = [worker.pid for worker in overdue if worker.status.order == status.UNWIND]
+        if unwound:
+            processes.kill_trees(unwound)
         for worker in overdue:
+            processes.send(worker.pid, processes.KILL)
             if worker.status.state >= status.INITIALIZING:
                 events.on_kill(worker)
 
-    def order(self, worker: WorkerHandle, order: int) -> _Stop:
-        """Tell a worker to unwind, or to die of a signal. The first order stands."""
+    def order(self, worker: WorkerHandle, order: int) -> None:
+        """Tell a worker to unwind, to exit, or to die of a signal. The first order stands."""
         if worker.number not in self._stops:
             worker.status.order, self._stops[worker.number] = order, _Stop()
-        return self._stops[worker.number]
+            if order == status.TERMINATE and not _obeys(worker):
+                processes.send(worker.pid, signal.SIGTERM)
+            _remind(worker)
 
-    def _note_cut_short(self, worker: WorkerHandle, is_killed: bool) -> None:
-        stack = () if is_killed else (self._stacks or {}).get(worker.pid, ())
-        facts = gather.worker(self._group, worker)._replace(stack=stack)
-        self.cut_short.extend(filter(None, [stall.cut_short(facts, is_killed)]))
-
-    def _take_stacks(self, live: List[WorkerHandle]) -> None:
-        if self._stacks is None and self._group.config.fixes.stall_report:
-            loading = (status.INITIALIZING, status.LOADING)
-            self._stacks, busy = {}, [each for each in live if each.status.state in loading]
+    def _overrun(self, live: List[WorkerHandle]) -> float:
+        """The seconds since the end of the grace, which are negative until then."""
+        group = self._group
+        waited = group.lifecycle.since_stop(clock.now())
+        if waited >= 1:  # An idle worker's slow exit hooks keep stock waiting too.
+            self._slow.update(worker.number for worker in live)
+        grace = self._grace()
+        if DEFAULT_GRACE <= waited < grace and live and not self._has_said_why:
+            self._has_said_why = True
+            events.on_slow_stop([gather.worker(group, worker) for worker in live], waited, grace)
+        # Doing this just before the end of the grace keeps it from making the stop any longer.
+        is_near_end = waited + 3 * TO_LOOK >= grace
+        if is_near_end and self._stacks is None and group.config.fixes.stall_report:
+            self._stacks = {}
             with suppress(Exception):
-                self._stacks = gather.busy_stacks(busy, TO_LOOK)
+                self._stacks = gather.busy_stacks([each for each in live if each.is_busy], TO_LOOK)
+        return group.lifecycle.since_stop(clock.now()) - grace
+
+    def _grace(self) -> float:
+        config, lifecycle = self._group.config, self._group.lifecycle
+        if lifecycle.is_preempted:
+            return 0
+        if config.grace is not None:
+            return config.grace
+        # Stock does not wait at exit, and a SIGTERM to the job would have ended its workers.
+        if lifecycle.is_exiting or lifecycle.follows_sigterm(clock.now()):
+            return DEFAULT_GRACE
+        busy = len(self._slow | lifecycle.busy_at_stop) or 1
+        limit = max(config.stall or float("inf"), busy * DEFAULT_GRACE)
+        return min(config.layout.stop_seconds(busy), limit)
 
 
-def _nudge(worker: WorkerHandle) -> None:
-    if worker.status.state < status.LEAVING:
-        if os.name == "posix":
-            processes.send(worker.pid, system.NUDGE)
-        else:  # There, only a thread of its own can signal a process.
-            worker.ask(control.ASK_UNWIND)
+def nudge(worker: WorkerHandle) -> None:
+    """End the system call that the worker is in, so that its Python handlers run."""
+    if os.name == "posix":
+        processes.send(worker.pid, system.NUDGE)
+    else:  # There, only a thread of its own can signal a process.
+        worker.ask(control.ASK_UNWIND)
+
+
+def _obeys(worker: WorkerHandle) -> bool:
+    """To be terminated, a worker with a SIGTERM handler that is not ours gets that signal."""
+    words = worker.status
+    return words.order != status.TERMINATE or bool(words.follows >> signal.SIGTERM & 1)
+
+
+def _remind(worker: WorkerHandle) -> None:
+    words = worker.status
+    if _obeys(worker) and not (words.order == status.UNWIND and words.state >= status.LEAVING):
+        nudge(worker)
 
 
 def _is_overdue(worker: WorkerHandle, stop: _Stop, now: float) -> bool:
-    state = worker.status.state
+    state, is_unwound = worker.status.state, worker.status.order == status.UNWIND
     if state < status.INITIALIZING:  # It is still importing, so the dataset has nothing to lose.
         return True
-    if state == status.DONE:
+    if is_unwound and state == status.DONE:
         stop.unwound_at = stop.unwound_at or now
         return now - stop.unwound_at >= TO_CLEAN_UP
-    if state == status.LEAVING:
+    if (is_unwound and state == status.LEAVING) or not _obeys(worker):
         return now - stop.ordered_at >= TO_CLEAN_UP
     is_busy = processes.state(worker.pid) in ("R", "D", "")  # Without /proc, it may be.
     return now - stop.ordered_at >= (TO_ANSWER_IF_BUSY if is_busy else TO_ANSWER)

@@ -1,27 +1,48 @@
-"""Decide what a signal that a worker reports means, from what the program does with that signal."""
+"""Decide whose signal a worker has got: it is the job's only if the main process got it too.
+
+A terminal or a scheduler signals every process, and then the worker has to live on. But numba ends
+a forked worker with `raise(SIGTERM)`, and if that worker is spared, numba returns zeros. A
+dataset's watchdog and an operator's `kill` also mean only the worker.
+
+Each side reports a signal as soon as its C handler runs. The two reports can come in either order,
+so each waits `WINDOW` for the other. `_worker/handlers.py` waits for the verdict and acts on it.
+"""
 
 import signal
-from typing import Dict, Tuple
+from typing import Dict, Set, Tuple
 
-from .._base import system
+from .._base import clock, processes, received, signals, system
 from .._base.deferral import deferral
 from .._channel import control, status
 from .._group.group import WorkerGroup
 from .._group.handle import WorkerHandle
 from .._reports import events
-from .escalation import Escalation
+from .escalation import Escalation, nudge
+
+# Slurm signals one process after another, and a container's CPU limit can stop it for 0.1 s between
+# two. A signal to one worker takes effect this much later than on stock.
+WINDOW = 0.5
+_Key = Tuple[WorkerHandle, int]  # a worker and a signal
 
 
 class SignalReports:
     def __init__(self, group: WorkerGroup, escalation: Escalation) -> None:
-        self._group, self._lifecycle, self._escalation = group, group.lifecycle, escalation
-        self._sigints: Dict[int, int] = {}  # how many each worker has reported
-        self._ctrl_c_count = 0
-        self._was_handled: Dict[Tuple[int, int], bool] = {}  # by worker and unconfirmed signal
+        self._group, self._escalation = group, escalation
+        self._seen = received.read()  # What came before this loader is not its business.
+        self._expected: Dict[_Key, float] = {}  # what the main process has got, and when
+        self._reported: Dict[_Key, float] = {}  # what a worker has got, until its verdict
+        self._unasked: Set[_Key] = set()  # reports for which no Python handler has run yet
+        self._tickets: Dict[WorkerHandle, int] = {}  # each worker's latest request for verdicts
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether `judge` has to be called again soon."""
+        return bool(self._expected or self._reported)
 
     def read(self, worker: WorkerHandle) -> bool:
-        """Act on all that this worker has reported. False if it has hung up."""
+        """Note all that this worker has reported. False if it has hung up."""
         while True:
+            self._tickets[worker] = worker.status.asked  # This covers only what we read next.
             try:
                 reports = worker.control.recv(4096)
             except OSError as error:
@@ -29,38 +50,57 @@ class SignalReports:
             if not reports:
                 return False
             for report in reports:
-                signum = report & ~control.CONFIRMED
-                if report == signal.SIGINT:
-                    self._on_sigint(worker)
-                elif signum in system.GROUP and signum != signal.SIGINT:
-                    self._on_other(worker, signum, bool(report & control.CONFIRMED))
+                key, is_asking = (worker, report & ~control.ASKING), report & control.ASKING
+                # If the dataset has taken the wake-up descriptor, the request is the only report.
+                if key[1] in system.GROUP and not (is_asking and key in self._unasked):
+                    self._reported.setdefault(key, clock.now())
+                (self._unasked.discard if is_asking else self._unasked.add)(key)
 
-    def _on_sigint(self, worker: WorkerHandle) -> None:
-        """Only the workers see a Ctrl-C that lands in the training step and is caught there."""
-        self._sigints[worker.number] = self._sigints.get(worker.number, 0) + 1
-        count = self._sigints[worker.number] - worker.status.own_sigints
-        if count > self._ctrl_c_count:  # Otherwise another worker has reported the same one.
-            self._ctrl_c_count = count
-            if deferral.ctrl_c_raises():
-                self._lifecycle.hear_ctrl_c()
+    def judge(self) -> None:
+        now = clock.now()  # All that had come by this time is read below.
+        pending = received.pending() if self._reported else ()
+        seen, self._seen = self._seen, received.read()
+        news = [signum for signum, when in self._seen.items() if when != seen.get(signum)]
+        for signum in news:
+            self._expected.update({(each, signum): now for each in self._group.workers})
+        for key in self._expected:
+            if _is_held_up(*key):
+                self._expected[key] = now
+            self.read(key[0])
+        for key, when in list(self._reported.items()):
+            if key in self._expected or key[1] in pending:
+                news += self._settle(key, status.JOBS)
+            elif received.could_miss(key[1]):
+                news += self._settle(key, status.UNSURE)
+            elif now - when > WINDOW:
+                self._settle(key, status.OWN)
+        self._expected = {key: when for key, when in self._expected.items() if now - when <= WINDOW}
+        for worker in self._tickets.keys() - {worker for worker, _ in self._reported}:
+            worker.status.answered = self._tickets.pop(worker)
+        if seen.get(signal.SIGINT) != self._seen.get(signal.SIGINT) and deferral.ctrl_c_raises():
+            self._group.lifecycle.hear_ctrl_c()  # The training step may catch it, unseen by us.
+        if system.TERM in news:
+            events.on_sigterm(self._group)
 
-    def _on_other(self, worker: WorkerHandle, signum: int, is_confirmed: bool) -> None:
-        # Native code can delay a confirmation until the program has removed its handler, so what
-        # was true at the first report still counts.
-        was_handled = self._was_handled.pop((worker.number, signum), False) and is_confirmed
-        is_handled = was_handled or deferral.is_handled(signum)
-        if not is_confirmed:
-            self._was_handled[worker.number, signum] = is_handled
-        if signum == system.TERM and deferral.is_heeded(signum):
-            events.on_sigterm(self._group)  # The worker must live until it has given its stack.
-            call = self._group.call
-            if call and call.sigterm_at and not is_handled:  # This process is about to die of it.
-                return
-        # A worker follows the main process unless the dataset has a handler of its own.
-        follows = is_confirmed or worker.status.follows >> signum & 1
-        # A signal to the whole group would have ended this process, so it was meant for the worker.
-        if follows and not is_handled:
-            self._escalation.order(worker, signum)
-        may_follow = follows or worker.status.state <= status.INITIALIZING
-        if signum == system.TERM and is_handled and may_follow and deferral.is_heeded(signum):
-            self._lifecycle.hear_sigterm()
+    def _settle(self, key: _Key, verdict: int) -> Tuple[int, ...]:
+        """Gives the signal if the program acts on it."""
+        worker, signum = key
+        del self._reported[key]
+        worker.status.set_verdict(signum, verdict)
+        is_ours = worker.status.follows >> signum & 1  # Otherwise the dataset has a handler.
+        if verdict == status.OWN:
+            # Our handler has not run, so the worker is in native code or in a system call.
+            if is_ours and key in self._unasked and worker.is_live:
+                is_fatal = worker.status.dies_of >> signum & 1
+                self._escalation.order(worker, signum) if is_fatal else nudge(worker)
+        elif verdict == status.JOBS or not signals.is_ignored(signum):
+            if is_ours and signum == system.TERM:
+                self._group.lifecycle.hear_sigterm()
+            return (signum,)
+        return ()
+
+
+def _is_held_up(worker: WorkerHandle, signum: int) -> bool:
+    """A worker that is starting, stopped or stuck on a disk takes its signal much later."""
+    pending = processes.details(worker.pid).get("ShdPnd", "0") if worker.is_live else "0"
+    return worker.status.state == status.STARTING or processes.in_mask(pending, signum)

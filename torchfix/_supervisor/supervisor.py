@@ -10,8 +10,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Dict, List, Optional
 
-from .._base import clock, processes, signals, stdlib
+from .._base import clock, processes, received, signals, stdlib
 from .._base.protocols import Source
+from .._base.settings import DEFAULT_GRACE
 from .._group.group import WorkerGroup
 from .._group.handle import WorkerHandle
 from .._group.lifecycle import Phase
@@ -84,10 +85,7 @@ class Supervisor:
                 live = group.live_workers()
                 self._escalation.advance(live)
                 self._listen(live)
-                call = group.call
-                if call and call.sigterm_at:
-                    events.on_sigterm(group)
-                self._clock.look(call, partial(events.on_stall, group))
+                self._clock.look(group.call, partial(events.on_stall, group))
                 if group.lifecycle.is_stop_requested:
                     for endpoint in group.endpoints:
                         endpoint.drain()
@@ -110,28 +108,33 @@ class Supervisor:
         # With that fix off, torch's SIGCHLD handler has to find a dead worker not yet reaped.
         may_reap = group.config.fixes.dead_worker or is_stopping
         sources: Dict[Source, WorkerHandle] = {w.control: w for w in live}
+        # `start()` may be waiting for a spawned worker that is waiting for a verdict on a signal.
+        sources.update({w.control: w for w in group.workers if not w.popen})
         sources.update({w.popen.sentinel: w for w in live if w.popen})
         is_escalating = is_stopping or any(worker.status.order for worker in live)
-        seconds = REPEAT if is_escalating else self._clock.interval()
+        seconds = REPEAT if is_escalating or self._signals.is_busy else self._clock.interval()
         hang_ups = [when for source, when in self._hung_up_at.items() if source in sources]
         if hang_ups and may_reap:
             # An exit status follows a hang-up in a moment, unless the dataset has only closed our
             # socket. So look again soon, and then less and less often.
             seconds = min(seconds, max(0.001, clock.now() - max(hang_ups)))
-        requests = [group.requests] if group.requests else []
+        requests, news = group.requests, (received.pipe or [None])[0]
+        ours = [each for each in (wakeup, requests, news) if each]
         still_open = [source for source in sources if source not in self._hung_up_at]
-        for source in processes.readable([wakeup, *requests, *still_open], seconds):
+        for source in processes.readable([*ours, *still_open], seconds):
             if source is wakeup:
                 wakeup.recv_bytes()
-            elif source in requests:
-                os.read(requests[0].fileno(), 4096)
+            elif requests and source is requests:
+                os.read(requests.fileno(), 4096)
                 events.on_inspect([each.group for each in list(self._registry)])
                 group.header.dumps += 1
+            elif source is news:
+                continue  # `judge` reads that.
             elif isinstance(source, int) or not self._signals.read(sources[source]):
                 self._hung_up_at[source] = clock.now()
+        self._signals.judge()
         for worker in live:
             if may_reap and worker.has_exited():
-                self._signals.read(worker)
                 self._on_exit(worker)
 
     def _on_exit(self, worker: WorkerHandle) -> None:
@@ -148,7 +151,7 @@ class Supervisor:
         try:
             events.on_stopped(self._escalation.cut_short)
             if group.pin.thread is not None:
-                grace = 0 if group.lifecycle.is_hurried else group.config.grace
+                grace = 0 if group.lifecycle.is_hurried else group.config.grace or DEFAULT_GRACE
                 group.pin.thread.join(TO_CLEAN_UP + grace)
             for endpoint in group.endpoints:
                 with suppress(OSError):

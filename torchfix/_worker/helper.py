@@ -60,8 +60,6 @@ def _serve(
                 with suppress(OSError):  # /dev/shm may be full.
                     link.slot.write_dump(frames.dump(main))
                 words.dumps += 1
-            if control.PING in asked:
-                words.pings += 1
             if control.ASK_UNWIND in asked:
                 handlers.nudge(main)
     if lifelines and connection.wait(lifelines, 1):

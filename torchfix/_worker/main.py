@@ -8,49 +8,55 @@ import os
 import time
 from contextlib import suppress
 from multiprocessing.synchronize import Event
-from typing import Any, Callable, Dict, List, Optional, Sequence
+from typing import Any, Callable, Dict, List, Optional
 
 from .._base import clock, stdlib, system
 from .._channel import descriptors, framing, reducers, status
 from .._channel.link import Link
 from .._channel.status import Status
-from . import garbage, handlers, helper, samples
+from . import garbage, handlers, helper, origin, samples
 from .handlers import WorkerExit
 from .queues import Results, Tasks
 
+_link: Link
 _status = Status()  # It is private and all zeros until there is a link.
 
 
-def before_import(unblock: Sequence[int]) -> None:
-    """A spawned worker calls this first, so that these exit hooks run after the program's."""
-    atexit.register(_shorten_finalization)
-    handlers.install(unblock)
-
-
-def before_unpickling(link: Link) -> Link:
-    """A spawned worker calls this after it has imported the program, before it has the dataset."""
+def before_import(link: Link) -> None:
+    """A spawned worker calls this first, so that our exit hooks run after the program's."""
     if os.name == "posix":
         for end in (link.stopping, link.lifeline, link.control, link.channel):
             os.set_inheritable(end.fileno(), False)
+    link.channel.setblocking(True)  # The program may have set a default time-out for sockets.
+    link.control.setblocking(False)
+    atexit.register(_shorten_finalization)
+    _connect(link)
+    _status.state = status.IMPORTING
+
+
+def before_unpickling(unsent: List[Link]) -> Link:
+    """A spawned worker calls this after it has imported the program, before it has the dataset."""
+    if unsent:  # A third party's way of spawning has left out `before_import`.
+        before_import(unsent[0])
     if framing.HAS_DESCRIPTORS:
         stdlib.wrap_duplicate(descriptors.collecting)
     stdlib.wrap_pickler(reducers.adding)
-    link.channel.setblocking(True)  # The program may have set a default time-out for sockets.
-    link.control.setblocking(False)
-    _connect(link)
+    handlers.connect(_link, _status)  # Importing the program may have installed its handlers.
     _status.state = status.UNPICKLING
-    return link
+    return _link
 
 
-def main(link: Link, loop: Callable[..., None], args: List[Any], kwargs: Dict[str, Any]) -> None:
-    """The target of every worker process."""
+def main(
+    link: Link, _: object, loop: Callable[..., None], args: List[Any], kwargs: Dict[str, Any]
+) -> None:
+    """The target of every worker process. `_` is what is left of `Transfer.for_worker`."""
     if link.is_forked:
         garbage.pause()
         _connect(link)
     results = Results(link, _status)
     try:
         try:
-            _set_up(link)
+            _set_up(link, args[link.positions.dataset])
             _run_loop(link, results, loop, list(args), kwargs)
         finally:
             handlers.stop_unwinding()
@@ -66,21 +72,23 @@ def main(link: Link, loop: Callable[..., None], args: List[Any], kwargs: Dict[st
 
 
 def _connect(link: Link) -> None:
-    global _status
-    _status = link.slot.status()
+    global _link, _status
+    _link, _status = link, link.slot.status()
     if link.config.fixes.worker:
         # The main process does this too, for a spawned worker that is still importing.
         system.kill_with_parent(os.getpid(), link.lifeline)
     handlers.connect(link, _status)
 
 
-def _set_up(link: Link) -> None:
-    handlers.take_over(link)
+def _set_up(link: Link, dataset: object) -> None:
+    # From torch 2.14 the dataset comes in a list, which the loop empties.
+    handlers.take_over(link, dataset[0] if type(dataset) is list and len(dataset) == 1 else dataset)
     _status.state = status.GUARDED
     parent = getattr(multiprocessing, "parent_process", None)
     if parent and os.name == "posix":  # The main process closes its end of this pipe.
         os.dup2(link.lifeline.fileno(), parent().sentinel, inheritable=False)
     helper.start(link, _status)
+    origin.record(system.TERM)  # faulthandler may have put in a stack of its own.
     link.config.layout.prepare_exit()
     link.config.transfer().prepare_worker()
     _status.state = status.INITIALIZING

@@ -1,5 +1,6 @@
 """A worker's end of its channel, in the shape of the two queues that the framework's loop uses."""
 
+import ctypes
 import os
 from contextlib import suppress
 from queue import Empty
@@ -14,10 +15,9 @@ from .._channel.link import Link
 from .._channel.receiver import Receiver
 from .._channel.sender import Sender
 from .._channel.status import Status
-from . import garbage, handlers, samples
+from . import garbage, samples
 from .handlers import WorkerExit
 
-_TORCHS_TIMEOUT = 5.0
 _NONE = type(None)
 _BUDGET, _TENSOR = 128, 12  # The unit is the time that one small object takes to pickle.
 
@@ -56,6 +56,9 @@ class Results:
 
     def put(self, message: Message, block: bool = True, timeout: Optional[float] = None) -> None:
         words = self._status
+        # No batch may leave before a signal's handler has run. In a process that was forked from a
+        # second thread, Python 3.13 and 3.14 do not run handlers between bytecodes.
+        ctypes.pythonapi.PyErr_CheckSignals()
         if not words.stop:
             # A worker is not unwound in this state, which could leave the sender's lock taken.
             before, words.state = words.state, status.SENDING
@@ -124,10 +127,6 @@ class Tasks:
     def get(self, block: bool = True, timeout: Optional[float] = None) -> Message:
         words, layout, poll = self._status, self._layout, self._poll or self._begin()
         words.state, self._results.task = status.IDLE, None
-        handlers.publish()
-        # torch wakes up only to look for its parent. With the lifeline, it need not look so often.
-        if timeout == _TORCHS_TIMEOUT and self._link.config.fixes.worker:
-            timeout *= 4
         message = self._receive(poll, timeout if block else 0)
         if words.state == status.LEAVING:
             return message
@@ -152,8 +151,8 @@ class Tasks:
         poll = self._poll = system.poller(self._link.channel, self._link.stopping)
         probe, self._probe = self._probe, None  # It is dropped because it holds the dataset.
         if probe is not None:
-            self._is_by_sample, loops = probe()
-            samples.watch_loops(loops, self._status)
+            self._is_by_sample, loops, may_end = probe()
+            samples.watch_loops(loops, self._status, may_end)
         return poll
 
     def _receive(self, poll: Poll, timeout: Optional[float]) -> Message:

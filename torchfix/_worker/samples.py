@@ -4,7 +4,7 @@ from functools import wraps
 from types import MethodType
 from typing import Callable, Iterable, Iterator, Sequence
 
-from .._channel.status import NO_SAMPLE, Status
+from .._channel.status import NO_SAMPLE, UNWIND, Status
 from .handlers import WorkerExit
 
 
@@ -13,19 +13,26 @@ class Stopped(Exception):
 
 
 class Indices(list):  # type: ignore[type-arg]  # Python 3.6's generic classes are slow to make.
-    """A batch's indices, which look at the worker's status before each sample."""
+    """A batch's indices, which look at the worker's status before each sample.
 
-    def __init__(self, indices: Iterable[object], words: Status) -> None:
+    At a request to stop, the batch ends early. It still goes through `collate_fn`, which may have
+    to remove its samples' temporary files.
+    """
+
+    def __init__(self, indices: Iterable[object], words: Status, may_end: bool = True) -> None:
         super().__init__(indices)
-        self._status = words
+        self._status, self._may_end = words, may_end
 
     def __iter__(self) -> Iterator[object]:
         words = self._status
         for position, index in enumerate(list.__iter__(self)):
-            if words.stop:
-                raise Stopped
-            if words.order:
+            if words.order == UNWIND:
                 raise WorkerExit
+            if words.stop and self._may_end:
+                if not position:
+                    raise Stopped
+                del self[position:]  # With `drop_last`, torch drops a batch shorter than this list.
+                break
             words.position, words.sample = position, index if type(index) is int else NO_SAMPLE
             yield index
         words.position, words.sample = -1, NO_SAMPLE
@@ -37,14 +44,15 @@ def only_sample(indices: object) -> int:
     return index if type(index) is int else NO_SAMPLE
 
 
-def watch_loops(methods: Sequence[MethodType], words: Status) -> None:
+def watch_loops(methods: Sequence[MethodType], words: Status, may_end: bool) -> None:
     """These methods each loop over samples, and their callers give them lists of their own."""
     datasets = {id(method.__self__) for method in methods}
 
     def watching(original: Callable[..., object]) -> Callable[..., object]:
         @wraps(original)
         def method(self: object, indices: Iterable[object]) -> object:
-            return original(self, Indices(indices, words) if id(self) in datasets else indices)
+            is_watched = id(self) in datasets
+            return original(self, Indices(indices, words, may_end) if is_watched else indices)
 
         return method
 

@@ -54,7 +54,7 @@ class Pool(multiprocessing.pool.Pool):
             self._results = ours.Queue()
             args = (SimpleNamespace(), self._results, initializer, initargs)
             for _ in range(self.group.config.size):
-                self._pool.append(ours.make_worker(Positions(0, 1), _serve, args, daemon=True))
+                self._pool.append(ours.make_worker(Positions(0, 1, 3), _serve, args, daemon=True))
                 calls.attend(self.group, self._pool[-1].start)
         finalizers.stop_when_dropped(self, ours.supervisor, instead_of_del=False)
 

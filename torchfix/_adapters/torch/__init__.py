@@ -41,11 +41,10 @@ class Torch04(Layout):
     def pins(self, iterator: Any) -> bool:
         return (type(self) is Torch04 and iterator.timeout > 0) or super().pins(iterator)
 
-    def grace_after_epoch(self, grace: float, workers: int) -> float:
-        # Exit hooks that finish on stock must finish here. It waits for each worker in turn, and
-        # before 1.6 without a limit.
+    def stop_seconds(self, busy: int) -> float:
+        # It waits for each worker in turn, and before 1.6 without a limit.
         waits_for_ever = release_of(sys.modules["torch"].__version__) < (1, 6)
-        return float("inf") if waits_for_ever else grace * workers
+        return float("inf") if waits_for_ever else super().stop_seconds(busy) * busy
 
     def unregister_pids(self, key: int) -> None:
         with suppress(ValueError):
@@ -139,20 +138,21 @@ class Torch12(Torch11):
         if type(dataset) is list and len(dataset) == 1:  # From 2.14, the loop pops it from a list.
             dataset = dataset[0]
 
-        def probe() -> Tuple[bool, Sequence[MethodType]]:
+        def probe() -> Tuple[bool, Sequence[MethodType], bool]:
             module = sys.modules["torch.utils.data._utils.fetch"]
             fetch = (
                 module._IterableDatasetFetcher if iterable else module._MapDatasetFetcher
             ).fetch
             # A program that has replaced `fetch` may hand the indices to a call of its own.
             if not auto_collation or getattr(fetch, "__globals__", None) is not vars(module):
-                return False, ()
+                return False, (), False
             try:
                 if iterable or "__getitems__" not in fetch.__code__.co_names:  # before 1.13
-                    return True, ()
-                return not getattr(dataset, "__getitems__", None), _loops_in(dataset)
+                    return True, (), True
+                loops, may_end = _loops_in(dataset)
+                return not getattr(dataset, "__getitems__", None), loops, may_end
             except Exception:  # A dataset's `__getattr__` has raised. torch will report that.
-                return False, ()
+                return False, (), False
 
         return probe
 
@@ -189,15 +189,20 @@ def _exception_wrapper() -> Any:
     return getattr(module, "ExceptionWrapper", None) or module._utils.ExceptionWrapper
 
 
-def _loops_in(dataset: Any) -> List[MethodType]:
-    """The innermost loops over a batch, which Subset and StackDataset pass to what they wrap."""
+def _loops_in(dataset: Any) -> Tuple[List[MethodType], bool]:
+    """The innermost loops over a batch, which Subset and StackDataset pass to what they wrap.
+
+    Also whether they may end early. A StackDataset loads the whole batch from each part in turn, so
+    none of its samples is complete before the last part.
+    """
     method: Any = getattr(dataset, "__getitems__", None)
     if getattr(method, "__globals__", {}).get("__name__") != "torch.utils.data.dataset":
-        return []
-    parts = vars(method.__self__).get("datasets") or [method.__self__.dataset]
-    parts = parts.values() if isinstance(parts, dict) else parts
-    batched = [part for part in parts if getattr(part, "__getitems__", None)]
-    return [loop for part in batched for loop in _loops_in(part)] if batched else [method]
+        return [], False
+    stacked = vars(method.__self__).get("datasets")
+    parts = stacked.values() if isinstance(stacked, dict) else stacked or [method.__self__.dataset]
+    inner = [_loops_in(part) for part in parts if getattr(part, "__getitems__", None)]
+    loops = [loop for each, _ in inner for loop in each] if inner else [method]
+    return loops, not stacked and all(may_end for _, may_end in inner)
 
 
 ADAPTERS = (Torch04(), Torch10(), Torch11(), Torch12(), Torch13())

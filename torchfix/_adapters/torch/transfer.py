@@ -1,10 +1,11 @@
 """Which of our reducers a loader gets. This is loaded with the first loader that has workers."""
 
 import sys
+from contextlib import suppress
 from functools import lru_cache
 from typing import Optional
 
-from ..._base import settings
+from ..._base import settings, system
 from ..._base.config import Config
 from ..._base.transfer import Reducers, ReducerTable, Transfer
 from . import errors, pickling, sharing, storages
@@ -31,6 +32,15 @@ class TorchTransfer(Transfer):
 
     def for_start(self) -> Reducers:
         return pickling.ForStart(self._config.method) if self.may_copy else Reducers()
+
+    def for_worker(self) -> object:
+        """With `file_system` sharing, a spawned worker starts a torch_shm_manager of its own. Once
+        it has sent a tensor, that process and our socket to it stay for good. A worker that has got
+        a tensor from us uses our manager."""
+        if self._config.method != "fork" and system.MEMORY_PERSISTS and storages.is_by_name():
+            with suppress(RuntimeError):  # torch 1.2.0 cannot start one, and may never need to.
+                return storages.torch.empty(1, device="cpu").share_memory_()
+        return None
 
     def prepare_worker(self) -> None:
         if self.may_copy:
