@@ -16,6 +16,7 @@ import compare
 import pytest
 import torch
 from support import (
+    RELEASE,
     Calls,
     Iterable,
     first,
@@ -128,11 +129,12 @@ def test_a_watchdog_in_a_loader_that_another_thread_has_started():
     on_a_thread(lambda: say(results(under_watchdog)))
 
 
+@pytest.mark.skipif(RELEASE < (1, 1), reason="stock notices a death only on the main thread")
 @linux("the sender of a signal")
 @parity(start_method="fork")
 def test_a_librarys_sigterm_in_a_loader_that_another_thread_has_started():
     signal.signal(signal.SIGTERM, lambda *_: None)
-    batches = loader(Calls(4, functools.partial(gives_up, "raise")), num_workers=1, timeout=1)
+    batches = loader(Calls(4, functools.partial(gives_up, "raise")), num_workers=1)
     on_a_thread(lambda: say_what_comes(batches))
 
 
