@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from multiprocessing.connection import Connection
 
 import pytest
 import torch
@@ -148,3 +149,24 @@ def test_the_program_may_join_and_close_the_workers():
         worker.join()
         worker.close()
     assert indices(loader(Samples(2))) == [0, 1]
+
+
+@posix("fork")
+@job(start_method="fork")
+def test_a_fork_while_another_thread_closes_a_loaders_pipes_closes_nothing_twice():
+    def close_and_fork(end):
+        number = end.fileno()
+        close(end)
+        if os.getpid() == main and threading.current_thread() is not threading.main_thread():
+            os.dup2(2, number)  # as if another thread had opened something meanwhile
+            child = multiprocessing.Process(target=os.fstat, args=[number])
+            child.start()
+            child.join()
+            os.close(number)
+            codes.append(child.exitcode)
+
+    parts.warnings.simplefilter("ignore", DeprecationWarning)
+    batches, main, codes = iter(loader(Samples(), num_workers=1)), os.getpid(), []
+    close, Connection._close = Connection._close, close_and_fork
+    del batches
+    assert set(codes) == {0}

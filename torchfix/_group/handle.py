@@ -22,7 +22,8 @@ class WorkerHandle:
         self.is_terminated = False  # The program has called `Process.terminate()`.
         self.channel, self.far_channel = framing.socket_pair()
         self.control, self.far_control = control.socket_pair()
-        self.far_lifeline, self.lifeline = Pipe(duplex=False)
+        self._lifeline: object  # Dropping this closes it.
+        self.far_lifeline, self._lifeline = Pipe(duplex=False)
         self._parent = os.getpid()
 
     @property
@@ -58,7 +59,9 @@ class WorkerHandle:
     def close_our_ends(self) -> None:
         self.channel.close()
         self.control.close()
-        self.lifeline.close()
+        # `Connection.close` notes that it is closed only afterwards. A child that another thread
+        # forked in between would close the number again, which by then may be its own lifeline.
+        self._lifeline = None
 
     def close(self) -> None:
         """Free every descriptor and break every cycle, as a program may turn the collector off."""
