@@ -117,7 +117,8 @@ def leave_blocked_workers():
     until(lambda: said("busy") == 2)
     workers = workers_of(batches)
     del batches
-    assert said("cleaned") == 0 and [worker.exitcode for worker in workers] == [0, 0]
+    assert said("cleaned") == 0
+    assert os.name == "nt" or [worker.exitcode for worker in workers] == [0, 0]  # as on stock
 
 
 @fix("shutdown")

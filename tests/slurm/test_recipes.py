@@ -113,7 +113,8 @@ def test_a_stuck_worker_is_shown_by_inspect_and_reported_at_the_time_limit(submi
     assert "in read_from_the_network" in job.output.partition("at SIGTERM.")[2]
     assert job.said("saved") == [8]
     lines = events(tmp_path, f"torchfix-{job.id}.jsonl")
-    assert [(line["event"], line["rank"]) for line in lines] == [("sigterm", 0), ("timeout", 0)]
+    assert [line["event"] for line in lines] == ["sigterm", "timeout", "cut_short"]
+    assert {line["rank"] for line in lines} == {0}
 
 
 def test_two_ranks_under_torchrun_save_the_same_step(submit):

@@ -42,6 +42,7 @@ from torchfix._base import system
 from torchfix._doctor import parts
 from torchfix._doctor.harness import KILL, is_running
 from torchfix._doctor.parts import Samples, loader, say
+from torchfix._supervisor import escalation
 
 SPAWN = {"start_method": "spawn"}
 windows = pytest.mark.skipif(os.name != "nt", reason="needs Windows")
@@ -61,6 +62,7 @@ def test_an_epoch_ends_with_each_worker_exiting_by_itself():
 @job(LONG)
 def test_more_workers_than_one_wait_takes_handles():
     """One wait takes 63. Under Wine, each worker needs up to 200 MB."""
+    escalation.DEFAULT_GRACE = 600  # They take over 5 s to exit, which would be reported.
     assert indices(loader(Samples(140), num_workers=70)) == list(range(140))
     assert said("worker") == 70
 
