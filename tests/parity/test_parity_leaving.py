@@ -1,6 +1,7 @@
 """What a program finds on the line after a loop, on stock torch and with torchfix."""
 
 import functools
+import gc
 import multiprocessing
 import os
 import signal
@@ -13,7 +14,6 @@ import pytest
 import torch
 from support import (
     ITERATOR,
-    LONG,
     MODULE,
     RELEASE,
     Calls,
@@ -24,7 +24,6 @@ from support import (
     gated,
     indices,
     iterable,
-    job,
     parity,
     persistent,
     posix,
@@ -128,27 +127,35 @@ def test_a_wrapper_of_the_worker_loop_goes_on_after_break():  # litdata writes i
     say("left")
 
 
-def writes_unflushed(index):
-    if not KEPT:
-        KEPT.append(open("log", "w"))
-        KEPT.append(KEPT)
-        KEPT[0].write("buffered")
+class Journal:
+    """Like a `ZipFile`, it completes its file only when it is finalized."""
+
+    def __init__(self):
+        self.file, self.cycle = os.open("journal", os.O_CREAT | os.O_WRONLY), self
+
+    def __del__(self, write=os.write):
+        write(self.file, b"complete")
+
+
+def keeps_a_journal(index):
+    _journal = Journal()
+    gc.collect()  # It is now too old for any collection but the one at exit.
     parts.blocked(index)
 
 
 @pytest.mark.once
-@job(LONG, start_method="spawn")
-def test_a_spawned_workers_files_are_flushed_after_ctrl_c():
-    """Stock flushes them too, or not, as the order of its last collection has it."""
-    batches = iter(loader(Samples(work=writes_unflushed), num_workers=1))
+@parity(start_method="spawn")
+def test_a_spawned_workers_objects_are_finalized_after_ctrl_c():
+    batches = iter(loader(Samples(work=keeps_a_journal), num_workers=1))
     until(lambda: said("busy"))
     try:
         signal_job(signal.SIGINT)
         time.sleep(600)
     except KeyboardInterrupt:
         del batches
-    with open("log") as log:
-        assert log.read() == "buffered"
+    with open("journal") as journal:
+        assert journal.read() == "complete"
+    say("finalized")
 
 
 @parity

@@ -1,12 +1,8 @@
 """What runs in a worker, around the framework's own loop."""
 
-import atexit
-import gc
-import io
 import multiprocessing
 import os
 import time
-from contextlib import suppress
 from multiprocessing.synchronize import Event
 from typing import Any, Callable, Dict, List, Optional
 
@@ -29,7 +25,6 @@ def before_import(link: Link) -> None:
             os.set_inheritable(end.fileno(), False)
     link.channel.setblocking(True)  # The program may have set a default time-out for sockets.
     link.control.setblocking(False)
-    atexit.register(_shorten_finalization)
     _connect(link)
     _status.state = status.IMPORTING
 
@@ -103,16 +98,6 @@ def _run_loop(
     if at.done is not None:
         args[at.done] = _Done(args[at.done])
     loop(*args, **kwargs)
-
-
-def _shorten_finalization() -> None:
-    """A spawned worker spends half a second collecting torch at exit, too long after a Ctrl-C."""
-    if _status.order and hasattr(gc, "freeze"):
-        for each in gc.get_objects():  # A file that only a cycle holds will now never be closed.
-            if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
-                with suppress(OSError, ValueError):
-                    each.flush()
-        gc.freeze()
 
 
 class _Done:
