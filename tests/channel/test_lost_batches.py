@@ -2,9 +2,11 @@
 
 import gc
 import os
+import signal
 import sys
 import threading
 from functools import partial
+from multiprocessing import util
 
 import pytest
 import torch
@@ -15,12 +17,15 @@ from support import (
     first,
     fix,
     gone,
+    indices,
     job,
     linux,
     persistent,
     posix,
     queue_of,
     resource,
+    share_by_file,
+    share_one_tensor,
     until,
     workers_of,
 )
@@ -227,3 +232,29 @@ def test_a_script_with_no_main_guard_is_told_so(execute, tmp_path, method, size)
     assert job.status == 1 and "exited unexpectedly" in error
     assert "start the loader inside it" in error and 'if __name__ == "__main__"' in error
     assert "bootstrapping phase" in job.stderr  # the worker has had time to print its own error
+
+
+def signal_every_millisecond(worker_id=None):
+    torch.multiprocessing.set_sharing_strategy("file_system")
+    signal.signal(signal.SIGALRM, lambda *_: None)
+    signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+    util.Finalize(None, signal.alarm, (0,), exitpriority=0)
+
+
+def share_by_file_amid_signals(who):
+    share_one_tensor()
+    options = {"collate_fn": first} if who == "pickling" else {}
+    start = share_by_file if who == "main" else signal_every_millisecond
+    batches = iter(loader(Samples(1000), worker_init_fn=start, **options))
+    if who == "main":
+        signal_every_millisecond()
+    assert indices(batches) == list(range(1000))
+
+
+@posix("a timer that sends signals")
+@pytest.mark.parametrize("who", ["main", "collating", "pickling"])
+def test_a_signal_costs_no_batch_under_file_system_sharing(launch, who, can_share_by_file):
+    """torch 1.0 does not wait again for torch_shm_manager after a signal."""
+    if not can_share_by_file:
+        pytest.skip("this wheel's torch_shm_manager cannot start")
+    launch(share_by_file_amid_signals, who).finish()

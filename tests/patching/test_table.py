@@ -3,6 +3,7 @@
 import sys
 from types import ModuleType
 
+import torch
 from support import ITERATOR, job, queue_of, results, workers_of
 
 import torchfix
@@ -19,18 +20,20 @@ def namespaces():
     prefixes += ("torch.storage",)
     names = [name for name in sys.modules if name.startswith(prefixes)]
     owners = [sys.modules[name] for name in (*names, "os", "signal", "_signal", "sys", "torch._C")]
+    owners += torch._storage_classes
     owners += [each for owner in owners for each in vars(owner).values() if isinstance(each, type)]
     return {
         (owner, name): value
         for owner in owners
         for name, value in list(vars(owner).items())
-        if callable(value) or isinstance(value, (ModuleType, classmethod))
+        if callable(value) or isinstance(value, (ModuleType, classmethod, staticmethod))
     }
 
 
 def changed(before):
     now = namespaces()
-    is_new = [key for key in now if key not in before and key[0] is ITERATOR]
+    classes = {ITERATOR, *torch._storage_classes}
+    is_new = [key for key in now if key not in before and key[0] in classes]
     return {*is_new, *(key for key in before if now.get(key) is not before[key])}
 
 

@@ -60,9 +60,10 @@ def _rows(when: str, layout: Layout) -> Iterator[Tuple[table.Row, str]]:
     for row in table.ROWS:
         is_meant = layout.name.startswith(row.only) or row.only in (os.name, sys.platform)
         if row.when == when and is_meant:
-            parts = [_fill(part, layout) for part in row.name.split(".")]
-            if all(parts):
-                yield row, ".".join(filter(None, parts))
+            for name in row.name.split():
+                parts = [_fill(part, layout) for part in name.split(".")]
+                if all(parts):
+                    yield row, ".".join(filter(None, parts))
 
 
 def _fill(part: str, layout: Layout) -> Optional[str]:

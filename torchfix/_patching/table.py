@@ -18,6 +18,9 @@ class Row:
         self.only = only  # an `os.name`, a `sys.platform`, or how the name of the layout begins
 
 
+_TYPES = "Byte Char Short Int Long Half Float Double"
+_OPEN_BY_NAME = " ".join(f"torch:{each}Storage._new_shared_filename" for each in _TYPES.split())
+
 # fmt: off
 ROWS = (
     Row(IMPORT, "{gate}.__init__", "_patching.gate:gate",
@@ -67,6 +70,9 @@ ROWS = (
         only="linux"),
     Row(LOAD, "multiprocessing.reduction:ForkingPickler.__init__", "_channel.reducers:wrap_pickler",
         "Adds our reducers of tensors and errors, while we pickle. A spawned worker gets it too."),
+    *(Row(LOAD, _OPEN_BY_NAME, "_adapters.torch.shm_manager:guard_opening",
+          "Holds signals back while it waits for torch_shm_manager.", only=layout)
+      for layout in ("torch-0.4", "torch-1.0")),
 
     Row(EACH, "{pin_loop}", "_caller.pin:loop",
         "Gives the loop our queues. If the program has replaced it, that is wrapped in turn."),
@@ -97,5 +103,8 @@ ROWS = (
     Row(WORKER, "torch.storage:_StorageBase._new_shared",
         "_adapters.torch.sharing:allocate_in_worker",
         "Gives a collate function other memory where /dev/shm or descriptors are short."),
+    Row(WORKER, "Storage._share_filename_ Storage._new_using_filename",
+        "_adapters.torch.shm_manager:guard_making",
+        "Hold signals back while they wait for torch_shm_manager, before torch 1.1."),
 )
 # fmt: on

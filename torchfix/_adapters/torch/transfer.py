@@ -8,7 +8,7 @@ from typing import Optional
 from ..._base import settings, system
 from ..._base.config import Config
 from ..._base.transfer import Reducers, ReducerTable, Transfer
-from . import errors, pickling, sharing, storages
+from . import errors, pickling, sharing, shm_manager, storages
 
 
 @lru_cache(maxsize=None)
@@ -45,6 +45,8 @@ class TorchTransfer(Transfer):
     def prepare_worker(self) -> None:
         if self.may_copy:
             sharing.allocate_in_worker(self._config.size)
+        if self._config.layout.name in shm_manager.LAYOUTS:
+            shm_manager.guard_making()
 
 
 class _WithErrors(Reducers):
