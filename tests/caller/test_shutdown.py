@@ -464,3 +464,33 @@ def test_unwinding_that_lands_in_a_callback_is_tried_again():
     torchfix.release(batches)
     all_gone(PROMPT)
     assert said("cleaned") == 1
+
+
+def collect_while_polling():
+    def collect(frame, event, function):
+        if event == "c_call" and function.__name__ in ("waitpid", "WaitForSingleObject"):
+            sys.setprofile(None)
+            gc.collect()
+
+    sys.setprofile(collect)
+    multiprocessing.active_children()
+
+
+def collect_while_listing_threads():
+    with threading._active_limbo_lock:
+        gc.collect()
+
+
+@fix("shutdown")
+@job(start_method="fork")
+@pytest.mark.parametrize("collect", ["collect_while_polling", "collect_while_listing_threads"])
+def test_the_collector_frees_an_iterator_under_a_lock_that_its_stop_needs(collect):
+    gc.disable()
+    cycle = [iter(loader(Samples()))]
+    cycle.append(cycle)
+    take(cycle[0], 2)
+    iterator = weakref.ref(cycle[0])
+    del cycle
+    globals()[collect]()
+    assert iterator() is None
+    all_gone(PROMPT)

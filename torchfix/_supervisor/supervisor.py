@@ -22,6 +22,7 @@ from .signal_reports import SignalReports
 from .stall_clock import StallClock
 
 NAME = "torchfix-supervisor"
+_BLOCKED = 5.0  # A thread that makes no round while it is awaited this long is taken for blocked.
 
 
 class Supervisor:
@@ -34,6 +35,7 @@ class Supervisor:
         self._has_named_semaphores = group.config.method != "fork"
         self._thread: Optional[threading.Thread] = None
         self._is_pausing = False
+        self._awaited = 0.0  # the seconds of `join` since the thread's latest round
 
     # The caller uses these.
 
@@ -61,11 +63,18 @@ class Supervisor:
         return not group.is_inherited and not group.lifecycle.is_starting
 
     def join(self, seconds: float) -> bool:
+        """Whether the wait is over, because the thread has ended or is blocked.
+
+        The collector can free an iterator while its thread holds any lock, as it does inside
+        `Process.start()` or `threading.enumerate()`. If the stop needs that lock, each thread would
+        wait for the other for ever. So the caller goes on, and the stop ends without it.
+        """
         thread = self._thread
         if thread is None:
             return self.group.lifecycle.phase is Phase.STOPPED
         thread.join(seconds)
-        return not thread.is_alive()
+        self._awaited += seconds
+        return not thread.is_alive() or self._awaited >= _BLOCKED
 
     # The thread runs these.
 
@@ -82,6 +91,7 @@ class Supervisor:
             while group.lifecycle.phase is not Phase.STOPPING or group.live_workers():
                 if self._is_pausing:
                     return
+                self._awaited = 0.0
                 live = group.live_workers()
                 self._escalation.advance(live)
                 self._listen(live)
@@ -150,9 +160,13 @@ class Supervisor:
         group = self.group
         try:
             events.on_stopped(self._escalation.cut_short)
-            if group.pin.thread is not None:
+            thread = group.pin.thread
+            if thread is not None:
                 grace = 0 if group.lifecycle.is_hurried else group.config.grace or DEFAULT_GRACE
-                group.pin.thread.join(TO_CLEAN_UP + grace)
+                deadline = clock.now() + TO_CLEAN_UP + grace
+                while thread.is_alive() and clock.now() < deadline:
+                    self._awaited = 0.0
+                    thread.join(REPEAT)
             for endpoint in group.endpoints:
                 with suppress(OSError):
                     endpoint.close()
