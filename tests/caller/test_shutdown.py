@@ -472,8 +472,10 @@ def collect_while_polling():
             sys.setprofile(None)
             gc.collect()
 
+    # The supervisor then finds the other worker alive, which is stale when it gets this one's lock.
+    last = max(multiprocessing.active_children(), key=lambda process: process.name)
     sys.setprofile(collect)
-    multiprocessing.active_children()
+    last.is_alive()
 
 
 def collect_while_listing_threads():

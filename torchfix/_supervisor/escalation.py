@@ -45,13 +45,15 @@ class Escalation:
         self._stacks: Optional[Dict[int, Stack]] = None
         self.cut_short: List[stall.CutShort] = []  # what the end of the grace has cost
 
-    def advance(self, live: List[WorkerHandle]) -> None:
+    def advance(self, live: List[WorkerHandle], now: float) -> None:
+        """`now` is when these workers were last seen alive. By a later time, one that has exited
+        while this thread was held up would be reported as slow, or as cut short."""
         lifecycle = self._group.lifecycle
         is_hurried = lifecycle.is_stop_requested and (
             lifecycle.is_hurried or lifecycle.is_interrupted
         )
-        overrun = float("-inf") if is_hurried else self._overrun(live)
-        now, overdue = clock.now(), []
+        overrun = float("-inf") if is_hurried else self._overrun(live, now)
+        overdue = []
         for worker in live:
             stop = self._stops.get(worker.number)
             # 1. During the grace, a worker finishes the sample in hand and exits by itself.
@@ -94,10 +96,10 @@ class Escalation:
                 processes.send(worker.pid, signal.SIGTERM)
             _remind(worker)
 
-    def _overrun(self, live: List[WorkerHandle]) -> float:
+    def _overrun(self, live: List[WorkerHandle], now: float) -> float:
         """The seconds since the end of the grace, which are negative until then."""
         group = self._group
-        waited = group.lifecycle.since_stop(clock.now())
+        waited = group.lifecycle.since_stop(now)
         if waited >= 1:  # An idle worker's slow exit hooks keep stock waiting too.
             self._slow.update(worker.number for worker in live)
         grace = self._grace()
@@ -110,7 +112,7 @@ class Escalation:
             self._stacks = {}
             with suppress(Exception):
                 self._stacks = gather.busy_stacks([each for each in live if each.is_busy], TO_LOOK)
-        return group.lifecycle.since_stop(clock.now()) - grace
+        return waited - grace
 
     def _grace(self) -> float:
         config, lifecycle = self._group.config, self._group.lifecycle

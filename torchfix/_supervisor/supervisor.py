@@ -86,15 +86,15 @@ class Supervisor:
             self.group.header.helper = 0
 
     def run(self) -> None:
-        group = self.group
+        group, polled_at = self.group, clock.now()
         try:
             while group.lifecycle.phase is not Phase.STOPPING or group.live_workers():
                 if self._is_pausing:
                     return
                 self._awaited = 0.0
                 live = group.live_workers()
-                self._escalation.advance(live)
-                self._listen(live)
+                self._escalation.advance(live, polled_at)
+                polled_at = self._listen(live)
                 self._clock.look(group.call, partial(events.on_stall, group))
                 if group.lifecycle.is_stop_requested:
                     for endpoint in group.endpoints:
@@ -110,8 +110,11 @@ class Supervisor:
             processes.kill_trees([worker.pid for worker in group.live_workers()])
         self._finish()
 
-    def _listen(self, live: List[WorkerHandle]) -> None:
-        """Sleep until there is news or a deadline, and then act on signals and deaths."""
+    def _listen(self, live: List[WorkerHandle]) -> float:
+        """Sleep until there is news or a deadline, and then act on signals and deaths.
+
+        Returns the time at which it began to look for deaths.
+        """
         group, wakeup = self.group, self.group.supervisor_wakeup.reader
         assert wakeup is not None
         is_stopping = group.lifecycle.is_stop_requested
@@ -143,9 +146,11 @@ class Supervisor:
             elif isinstance(source, int) or not self._signals.read(sources[source]):
                 self._hung_up_at[source] = clock.now()
         self._signals.judge()
+        polled_at = clock.now()
         for worker in live:
             if may_reap and worker.has_exited():
                 self._on_exit(worker)
+        return polled_at
 
     def _on_exit(self, worker: WorkerHandle) -> None:
         group, code = self.group, worker.popen.exit_code if worker.popen else None
