@@ -2,14 +2,17 @@
 
 import ctypes
 import functools
+import glob
 import inspect
 import json
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 
 import pytest
 import torch
@@ -46,6 +49,7 @@ CUT_SHORT = "torchfix: DataLoader workers were stopped at the end of their grace
 # How the error of a worker that got KILL gives the cause.
 KILLED = "is killed by signal: Killed" if os.name == "posix" else "with exit code 15"
 
+LARGE = 40_000  # floats: too many to travel in a message's bytes
 PROMPT = 4.0  # seconds: less than the grace, and than torch's own time-outs
 if os.name == "nt":
     Job.patience = 300.0  # Under Wine on a busy machine, each new process imports torch for 15 s.
@@ -108,6 +112,34 @@ def first(samples):
 
 def descriptors():
     return len(os.listdir("/proc/self/fd")) - 1
+
+
+def large(value, size=LARGE):
+    return torch.full((size,), float(value))
+
+
+def file_of(thing):
+    """The device, inode and name of the file that is mapped under a tensor or an array."""
+    address = thing.data_ptr() if torch.is_tensor(thing) else thing.ctypes.data
+    with open("/proc/self/maps") as maps:
+        for line in maps:
+            start, end = (int(word, 16) for word in line.split()[0].split("-"))
+            if start <= address < end:
+                return tuple(line.split()[3:6])
+
+
+def segments_of(pid):
+    """By inode, the bytes in each segment that a process has open, or has mapped and touched."""
+    sizes = {}
+    with open(f"/proc/{pid}/smaps") as maps:
+        found = re.findall(r"(?s)(\d+) +/memfd:torchfix .*?Rss: +(\d+)", maps.read())
+    for inode, kilobytes in found:
+        sizes[int(inode)] = max(sizes.get(int(inode), 0), int(kilobytes) << 10)
+    for path in glob.glob(f"/proc/{pid}/fd/*"):
+        with suppress(OSError):
+            if os.readlink(path).startswith("/memfd:torchfix "):
+                sizes[os.stat(path).st_ino] = os.stat(path).st_size
+    return sizes
 
 
 def share_by_file(worker_id):

@@ -12,6 +12,7 @@ import traceback
 import warnings
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 from support import (
@@ -196,6 +197,49 @@ def test_a_stateful_loader_raises_an_unpicklable_batch_in_its_turn():
     with pytest.raises(TypeError, match="cannot pickle"):
         next(batches)
     assert list(batches) == [4, 5]
+
+
+class Offsets(torch.utils.data.IterableDataset):
+    """Its state is its own array, which it goes on changing."""
+
+    def __init__(self, broken=None):
+        self.offset, self.broken = numpy.zeros(1, int), broken
+
+    def state_dict(self):
+        return {"offset": self.offset}
+
+    def load_state_dict(self, state):
+        self.offset = state["offset"].copy()
+
+    def __iter__(self):
+        while self.offset[0] < 20:
+            self.offset += 1
+            index = 2 * int(self.offset[0] - 1) + torch.utils.data.get_worker_info().id
+            # The bytes fill the socket, so that the next batch's write has to wait.
+            yield index, threading.Lock() if index == self.broken else bytes(1 << 20)
+
+
+@fix("1")
+@job(START)
+def test_a_stateful_loaders_checkpoint_counts_only_what_was_handed_out():
+    before, after = stateful(Offsets(), batch_size=None), stateful(Offsets(), batch_size=None)
+    seen = [index for index, _ in itertools.islice(before, 12)]
+    after.load_state_dict(before.state_dict())
+    assert seen + [index for index, _ in after] == list(range(40))
+
+
+@fix("1")
+@job(START)
+def test_a_stateful_loader_ends_when_a_state_is_lost_and_its_checkpoint_stays_right():
+    before, after = stateful(Offsets(5), batch_size=None), stateful(Offsets(), batch_size=None)
+    batches = iter(before)
+    seen = [next(batches)[0] for _ in range(5)]
+    with pytest.raises(TypeError, match="cannot pickle"):
+        next(batches)
+    with pytest.raises(RuntimeError, match="state was lost"):
+        next(batches)
+    after.load_state_dict(before.state_dict())
+    assert seen + [index for index, _ in after] == list(range(40))
 
 
 class InterruptsOnce(list):

@@ -22,6 +22,7 @@ from support import (
     fix,
     indices,
     job,
+    large,
     limit_files,
     linux,
     posix,
@@ -55,11 +56,15 @@ def is_writing(worker):
 
 
 class Tensors:
-    def __init__(self, count):
-        self.count = count
+    """Large ones travel in segments. Those that the program has shared each take a descriptor."""
+
+    def __init__(self, count, are_shared=False):
+        self.count, self.are_shared = count, are_shared
 
     def __call__(self, index):
-        return [torch.full((2,), float(index)) for _ in range(self.count)]
+        if self.are_shared:
+            return [large(index, 2).share_memory_() for _ in range(self.count)]
+        return [large(index) for _ in range(self.count)]
 
 
 def numbers(batches):
@@ -95,27 +100,16 @@ def test_a_small_batch_is_sent_before_the_next_sample_can_take_the_gil():
     os.kill(workers_of(batches)[0].pid, signal.SIGKILL)
 
 
-class WaitsForNextSample:
-    def __init__(self, index):
-        self.index = index
-        allow(f"loading-{index}")
-
-    def __reduce__(self):
-        parts.wait_for(f"loading-{min(self.index + 1, 5)}")
-        return int, (self.index,)
-
-
 def big(index):
     say("loaded")
     return bytes([index]) * (8 << 20)
 
 
-LONG = {"bytes": big, "descriptors": Tensors(300)}  # batches that do not fit in the socket
+LONG = {"bytes": big, "descriptors": Tensors(300, True)}  # batches that do not fit in the socket
 
 
 @job
-def test_a_worker_loads_while_its_last_batch_is_pickled_or_waits_for_the_reader():
-    assert results(WaitsForNextSample, 6) == list(range(6))
+def test_a_worker_loads_while_its_last_batch_waits_for_the_reader():
     batches = of(big, 3)
     until(lambda: said("loaded") == 2)
     assert [(batch[0], batch[-1], len(batch)) for batch in batches] == [
@@ -134,7 +128,7 @@ def test_tmpdir_makes_no_difference(kind):
     if torch.multiprocessing.get_start_method() != "forkserver":
         vars(torch.multiprocessing.current_process())["_config"].pop("tempdir", None)
     batches = iter(
-        loader(Samples(9), batch_sampler=torch.arange(9).view(9, 1), timeout=Job.patience)
+        loader(Calls(9, large), batch_sampler=torch.arange(9).view(9, 1), timeout=Job.patience)
     )
     seen = [next(batches)]
     if kind == "swept":
@@ -157,6 +151,16 @@ class SlowToPickle:
 def test_a_batch_that_is_loaded_does_not_trip_the_timeout(pin):
     parts.allow_pinning()
     assert results(SlowToPickle, timeout=1, pin_memory=pin) == [0]
+
+
+@linux("segments")
+@fix("shared_memory")
+@job
+def test_a_message_of_many_large_tensors_needs_few_descriptors():
+    batches = of(Tensors(300), 3)
+    spare = [os.open(os.devnull, os.O_RDONLY) for _ in range(50)]  # these fill any gaps
+    limit_files(max(spare) + 1 + 16 + 2)
+    assert numbers(list(batches)) == [{0}, {1}, {2}]
 
 
 def stuck_at_second_sample(index):
@@ -241,14 +245,14 @@ def test_a_loader_of_8_workers_holds_at_most_40_descriptors():
 
 
 def views(index):
-    return list(torch.full((300, 2), float(index)))
+    return list(torch.full((300, 2), float(index)).share_memory_())
 
 
 @posix("resource limits")
 @job
 @pytest.mark.parametrize("storages", [300, 1])
 def test_receiving_takes_one_descriptor_for_each_storage_and_two_more(storages):
-    batches = of(Tensors(300) if storages > 1 else views, 3)
+    batches = of(Tensors(300, True) if storages > 1 else views, 3)
     until(lambda: not queue_of(batches).empty())
     spare = [os.open(os.devnull, os.O_RDONLY) for _ in range(50)]  # these fill any gaps
     limit_files(max(spare) + 1 + storages + 2)
@@ -258,7 +262,7 @@ def test_receiving_takes_one_descriptor_for_each_storage_and_two_more(storages):
 @linux("/proc")
 @job
 def test_leaving_a_loop_leaks_no_descriptor_of_its_tasks():
-    sampler = torch.utils.data.SubsetRandomSampler(torch.arange(400))
+    sampler = torch.utils.data.SubsetRandomSampler(torch.arange(400).share_memory_())
     batches = loader(Samples(), batch_size=8, sampler=sampler)
     next(iter(batches))
     before = descriptors()
@@ -288,14 +292,16 @@ def put_in_flight(most):
 
 @linux("/proc")
 @job(start_method="fork")
-def test_an_ordinary_users_loaders_leave_room_for_other_programs_descriptors():
+@pytest.mark.parametrize("limit", [1024, 4096])
+def test_an_ordinary_users_loaders_leave_room_for_other_programs_descriptors(limit):
     drop_privileges()
-    limit_files(1024)
-    loaders = [of(Tensors(count), 4) for count in (100, 30) * 6]
+    limit_files(limit)
+    loaders = [of(Tensors(*kind), 4) for kind in [(100, True), (30, False), (8, False)] * 6]
+    limit_files(1024)  # as the other program has it
     until(lambda: all(queue_of(batches).qsize() == 2 for batches in loaders))
     until(lambda: all(not queue_of(batches).empty() for batches in loaders))
     ends, count = put_in_flight(2000)
-    assert 600 <= count < 2000  # the limit applies, and most of it is free
+    assert 800 <= count < 2000  # the limit applies, and most of it is free
     for end in ends:
         end.close()
     assert all(numbers(batches) == [{0}, {1}, {2}, {3}] for batches in loaders)
@@ -303,16 +309,16 @@ def test_an_ordinary_users_loaders_leave_room_for_other_programs_descriptors():
 
 @fix("1")
 @job(start_method="fork")
-@pytest.mark.parametrize("count", [2, 300])
-def test_batches_arrive_although_others_have_used_up_the_descriptors_in_flight(count):
+def test_when_others_have_used_up_the_descriptors_in_flight_nothing_is_silently_copied():
     drop_privileges()
     limit_files(1024)
     ends, taken = put_in_flight(2000)
     assert taken < 2000
-    options = {"batch_sampler": torch.arange(3).view(3, 1), "timeout": 30}
-    assert numbers(of(Tensors(count), 3, **options)) == [{0}, {1}, {2}]
-    with pytest.raises(OSError, match="Too many references"):
-        results(lambda index: torch.multiprocessing.Pipe()[0])  # which has no contents to copy
+    batches = of(lambda index: Tensors(2, True)(index) if index == 1 else [large(index, 2)], 3)
+    assert numbers([next(batches)]) == [{0}]
+    with pytest.raises(OSError, match="Too many references.*ulimit -n"):
+        next(batches)
+    assert numbers(batches) == [{2}]
     for end in ends:
         end.close()
 

@@ -19,6 +19,7 @@ from support import (
     gone,
     indices,
     job,
+    large,
     linux,
     persistent,
     posix,
@@ -50,7 +51,7 @@ class FailsToPickle:
 
 class FailsToRebuild:
     def __reduce__(self):
-        return open, ("no-such-picture",), {"tensor": torch.zeros(1)}
+        return open, ("no-such-picture",), {"tensor": large(0)}
 
 
 def raises_a_local_class():
@@ -66,7 +67,7 @@ FAULTS = {
         OSError,
         "(?s)worker process 1.*cut short",
     ),
-    "lock": (lambda: [torch.zeros(1), threading.Lock()], TypeError, "pickle.*lock"),
+    "lock": (lambda: [large(0), threading.Lock()], TypeError, "pickle.*lock"),
     "arguments": (
         lambda: FailsToPickle(TwoArguments("a", "b")),
         RuntimeError,
@@ -149,7 +150,7 @@ def test_a_message_that_has_no_turn_ends_the_iterator_with_its_cause():
 
 
 def tensors(index):
-    return [torch.zeros(1) for _ in range(100 if index == 0 else 1)]
+    return [torch.zeros(1).share_memory_() for _ in range(100 if index == 0 else 1)]
 
 
 @linux("/proc")
@@ -241,18 +242,21 @@ def signal_every_millisecond(worker_id=None):
     util.Finalize(None, signal.alarm, (0,), exitpriority=0)
 
 
+def shared(index):
+    return large(index, 1).share_memory_()
+
+
 def share_by_file_amid_signals(who):
     share_one_tensor()
-    options = {"collate_fn": first} if who == "pickling" else {}
     start = share_by_file if who == "main" else signal_every_millisecond
-    batches = iter(loader(Samples(1000), worker_init_fn=start, **options))
+    batches = iter(loader(Calls(1000, shared), worker_init_fn=start, collate_fn=first))
     if who == "main":
         signal_every_millisecond()
     assert indices(batches) == list(range(1000))
 
 
 @posix("a timer that sends signals")
-@pytest.mark.parametrize("who", ["main", "collating", "pickling"])
+@pytest.mark.parametrize("who", ["main", "worker"])
 def test_a_signal_costs_no_batch_under_file_system_sharing(launch, who, can_share_by_file):
     """torch 1.0 does not wait again for torch_shm_manager after a signal."""
     if not can_share_by_file:

@@ -13,6 +13,7 @@ from support import (
     fix,
     indices,
     job,
+    large,
     limit_files,
     linux,
     resource,
@@ -20,7 +21,7 @@ from support import (
 )
 
 from torchfix._channel import room
-from torchfix._doctor import experiments, parts
+from torchfix._doctor import experiments
 from torchfix._doctor.parts import Samples, loader
 
 pytestmark = linux("the fix shared_memory")
@@ -29,7 +30,7 @@ LIMIT = 256
 
 
 def number(index):
-    return torch.tensor([index])
+    return large(index)
 
 
 def values(tensors):
@@ -63,12 +64,11 @@ def test_a_quarter_of_the_limit_stays_free_and_the_limit_stays_as_it_is(size):
         kept += [tensor for batch in batches for tensor in batch]
         assert count_free() >= LIMIT // 4
     assert values(kept) == [*range(600)] * 2
-    assert all(tensor.is_shared() for tensor in kept[:100]) and not kept[-1].is_shared()
     assert resource.getrlimit(resource.RLIMIT_NOFILE) == (LIMIT, 4096)
 
 
 def fields(index):
-    return {field: torch.tensor([field]) for field in range(600)}
+    return {field: number(field) for field in range(600)}
 
 
 @fix("shared_memory")
@@ -103,16 +103,16 @@ def test_a_batch_leaves_the_last_descriptors_of_a_worker_that_has_many_files_ope
 
 @fix("shared_memory")
 @job(start_method="fork")
-def test_a_worker_that_sends_tensors_of_its_own_can_still_open_files():
+def test_a_worker_that_sends_its_own_tensors_again_and_again_can_still_open_files():
     limit_files(LIMIT)
     own = list(map(number, range(400)))
 
     def load(index):
         files = [os.open(os.devnull, os.O_RDONLY) for _ in range(16)]
-        return own[index], len(list(map(os.close, files)))
+        return own[index % 400], len(list(map(os.close, files)))
 
-    batches = loader(Calls(400, load), collate_fn=first, num_workers=1)
-    assert values(tensor for tensor, _ in batches) == [*range(400)]
+    batches = loader(Calls(800, load), collate_fn=first, num_workers=1)
+    assert values(tensor for tensor, _ in list(batches)) == [*range(400)] * 2
 
 
 @fix("shared_memory")
@@ -130,43 +130,22 @@ def test_a_program_that_has_taken_nearly_all_descriptors_meanwhile(free):
 
 @fix("shared_memory")
 @job(start_method="fork")
-def test_copies_keep_their_layout_and_a_small_view_is_copied_alone():
-    limit_files(LIMIT)
-    parts.warnings.simplefilter("ignore")
-    table = torch.arange(100000).view(-1, 2)
-
-    def load(index):
-        square = torch.zeros(2, 2)
-        return table[index], square, square.t(), torch.arange(1000)[index : index + 1]
-
-    kept = results(load, 250)
-    assert values(each[0] for each in kept) == [*range(0, 500, 2)]
-    assert values(each[3] for each in kept) == [*range(250)]
-    _, square, transposed, item = kept[-1]
-    square[0, 1] = 7
-    assert not square.is_shared() and float(transposed[1, 0]) == 7
-    assert item.storage().size() == 1
-
-
-@fix("shared_memory")
-@job(start_method="fork")
-def test_a_tensor_that_the_program_has_shared_stays_shared_while_others_are_copied():
+def test_a_tensor_that_the_program_has_shared_stays_shared_among_many_kept_batches():
     limit_files(LIMIT)
     count, kept = torch.zeros(1).share_memory_(), []
     for shared, label in loader(Calls(300, lambda i: (count, number(i))), collate_fn=first):
         shared += 1
         kept.append(label)
         del shared
-    assert float(count) == 300 and not kept[-1].is_shared()
+    assert float(count) == 300
 
 
 @fix("shared_memory")
 @job(start_method="fork")
 def test_more_tensors_as_indices_than_the_limit():
     limit_files(LIMIT)
-    batches = loader(
-        Calls(400, int), batch_sampler=[list(map(number, range(400)))], collate_fn=list
-    )
+    dataset, tasks = Calls(400, lambda index: int(index[0])), [list(map(number, range(400)))]
+    batches = loader(dataset, batch_sampler=tasks, collate_fn=list)
     assert list(batches) == [[*range(400)]]
 
 
@@ -177,8 +156,12 @@ def test_more_tensors_as_indices_than_the_limit():
 def test_a_dataset_of_more_tensors_than_a_new_process_can_be_given(method, limit):
     limit_files(limit)
     os.environ["TORCHFIX_START_METHOD"] = method
-    dataset = list(map(number, range(400)))
-    assert values(next(iter(loader(dataset, batch_size=400, num_workers=1)))) == [*range(400)]
+    dataset = [torch.tensor([index]) for index in range(400)]
+    with pytest.warns(RuntimeWarning, match="too many to pass.*get copies") as said:
+        for _ in range(2):
+            batch = next(iter(loader(dataset, batch_size=400, num_workers=1)))
+            assert values(batch) == [*range(400)] and count_free() >= LIMIT // 4 - 1
+    assert len(said) == 1
 
 
 def count_maps():
@@ -188,19 +171,16 @@ def count_maps():
 
 @fix("shared_memory")
 @job(start_method="fork")
-@pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
-def test_a_quarter_of_the_memory_maps_stays_free(strategy, can_share_by_file):
+@pytest.mark.parametrize("as_arrays", [False, True])
+def test_a_quarter_of_the_memory_maps_stays_free(as_arrays):
     room._most_maps = lambda: 1600  # The real limit is the whole machine's.
-    if can_share_by_file:
-        torch.multiprocessing.set_sharing_strategy(strategy)
-    limit_files(4096)
-    batches = loader(Calls(1600, number), batch_size=100, collate_fn=list)
-    kept = [tensor for batch in batches for tensor in batch]
-    assert values(kept) == [*range(1600)] and 1000 <= count_maps() <= 1200
+    dataset = Calls(1600, lambda index: number(index).numpy() if as_arrays else number(index))
+    kept = [each for batch in loader(dataset, batch_size=10, collate_fn=list) for each in batch]
+    assert [each[-1] for each in kept] == [*range(1600)] and 1000 <= count_maps() <= 1200
 
 
 @job(start_method="fork")
-def test_copies_leak_no_descriptor():
+def test_leaving_a_loop_of_such_batches_leaks_no_descriptor():
     limit_files(LIMIT)
     indices(loader(Samples(1)))
     before = descriptors()
@@ -214,7 +194,7 @@ def collate_and_list_calls(index):
     called = set()
     sys.setprofile(lambda frame, event, _: called.add(frame.f_code.co_name))
     for _ in range(300):
-        torch.utils.data.dataloader.default_collate([torch.zeros(1)])
+        torch.utils.data.dataloader.default_collate([large(0)])
     sys.setprofile(None)
     return called
 

@@ -28,6 +28,7 @@ from support import (
     allow,
     first,
     indices,
+    large,
     parity,
     posix,
     resource,
@@ -70,13 +71,15 @@ def sparse(rng):
 LEAVES = [
     *[tensor] * 4,
     views,
+    lambda rng: tensor(rng).share_memory_(),
+    lambda rng: [large(rng.randrange(100)) for _ in range(rng.choice([1, 1, 18]))],
     lambda rng: torch.empty(0, 3),
     lambda rng: torch.nn.Parameter(torch.ones(2) * rng.random()),
-    lambda rng: numpy.arange(rng.choice([0, 5, 9000])),
+    lambda rng: numpy.arange(rng.choice([0, 5, 20000])),
     lambda rng: bytes([rng.randrange(256)]) * rng.choice([0, 900, 1000, 33000, 600000]),
     lambda rng: "é" * rng.randint(400, 520),  # about as long as the shortest frame
     lambda rng: rng.choice([None, True, 1.5, 2**70]),
-    lambda rng: [tensor(rng) for _ in range(rng.choice([3, 20, 20, 253, 254]))],
+    lambda rng: [tensor(rng).share_memory_() for _ in range(rng.choice([3, 20, 253, 254]))],
     *[sparse] * (RELEASE >= (2, 2)),  # some earlier ones cannot send those
 ]
 
@@ -97,7 +100,7 @@ def describe(thing, seen):
             return [*facts, thing.to_dense().tolist()]
         if thing.numel():
             start = thing.data_ptr() - thing.storage_offset() * thing.element_size()
-            facts += [thing.is_shared(), thing.stride(), seen.setdefault(start, len(seen))]
+            facts += [thing.stride(), seen.setdefault(start, len(seen))]
         return [*facts, thing.tolist(), seen.setdefault(id(thing), len(seen))]
     if isinstance(thing, (Record, dict)):
         return [type(thing), describe(list(getattr(thing, "__dict__", thing).values()), seen)]
@@ -121,6 +124,7 @@ def test_random_batches(seed, can_share_by_file):
     parts.warnings.simplefilter("ignore")
     parts.allow_pinning()
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 20000), hard))
     for case in range(seed * CASES, (seed + 1) * CASES):
         rng = random.Random(case)
         options = {
@@ -130,8 +134,6 @@ def test_random_batches(seed, can_share_by_file):
             "prefetch_factor": rng.randint(1, 3),
             "worker_init_fn": share_by_file if rng.random() < 0.2 and can_share_by_file else None,
         }
-        # The limit decides whether a batch's descriptors wait in the worker or in the socket.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, rng.choice([4000, 20000])), hard))
         options = {name: value for name, value in options.items() if name in OPTIONS}
         texts = [repr(describe(b, {})) for b in loader(Random(case), collate_fn=first, **options)]
         digests = [hashlib.sha1(text.encode()).hexdigest() for text in texts]
@@ -186,7 +188,7 @@ class Lazy:
     """Unpickles its tensor when it is asked to, and not as it arrives."""
 
     def __init__(self, index):
-        self.value = torch.tensor([index])
+        self.value = [torch.tensor([index]), large(index)]
 
     def __getstate__(self):
         return {"value": bytes(ForkingPickler.dumps(self.value))}
@@ -197,7 +199,7 @@ def test_other_descriptors_and_those_that_are_detached_later():
     say([reader.recv() for reader in results(pipe_that_says, 3)])
     batches = iter(loader(Calls(3, Lazy), collate_fn=first, num_workers=1))
     kept = [next(batches), next(batches)]
-    say([pickle.loads(batch.value).tolist() for batch in reversed(kept)])
+    say([float(each.sum()) for batch in reversed(kept) for each in pickle.loads(batch.value)])
 
 
 def function_for(index):

@@ -6,26 +6,12 @@ from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
-from support import Calls, allow, first, limit_files, linux, parity, results, small_shm
+from support import Calls, allow, first, large, limit_files, linux, parity, results, small_shm
 
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader, say
 
 pytestmark = linux("/dev/shm")
-
-
-def shared_files():
-    with open("/proc/self/maps") as maps:
-        return sum("/dev/shm/torch_" in line for line in maps)
-
-
-@parity(start_method="fork")
-@pytest.mark.parametrize("collate", ["default", "list"])
-def test_far_from_the_limits_each_tensor_is_a_file_in_dev_shm(collate):
-    limit_files(1024)
-    options = {"collate_fn": list} if collate == "list" else {}
-    kept = list(loader(Samples(400), batch_size=2, **options))
-    say(shared_files(), {batch[0].is_shared() for batch in kept})
 
 
 @pytest.mark.usefixtures("can_mount")
@@ -65,6 +51,47 @@ def test_a_spawned_worker_shares_a_dataset_that_fits_a_small_mount():
     dataset.table[0] = 7
     allow()
     say(list(batches))
+
+
+class Teacher(Samples):
+    def __init__(self, count):
+        self.size, self.weights = 1, [torch.zeros(1) for _ in range(count)]
+
+    def __getitem__(self, index):
+        parts.wait_for()
+        return int(sum(self.weights))
+
+
+@pytest.mark.once
+@parity
+@pytest.mark.parametrize("method, limit", [("spawn", 300), ("forkserver", 1024)])
+def test_a_dataset_near_a_limit_on_descriptors_stays_shared(method, limit):
+    limit_files(limit)
+    torch.multiprocessing.set_start_method(method, force=True)
+    dataset = Teacher(244)
+    batches = iter(loader(dataset, collate_fn=first, num_workers=1))
+    for weight in dataset.weights:
+        weight += 1
+    allow()
+    say(list(batches))
+
+
+@parity(start_method="fork")
+def test_a_job_near_its_limit_on_open_files_has_a_table_in_memory_once():
+    limit_files(1024)
+    table = large(1)
+    while os.open(os.devnull, os.O_RDONLY) < 940:
+        pass
+    say(len({each.data_ptr() for each in results(lambda index: table, 9)}))
+
+
+@parity(start_method="fork")
+def test_a_batch_on_the_programs_own_queue_is_shared_with_its_receiver():
+    queue = torch.multiprocessing.Queue()
+    for batch in loader(Calls(3, large)):
+        queue.put(batch)
+        queue.get().add_(10)
+        say(float(batch.min()))
 
 
 @parity(start_method="fork")

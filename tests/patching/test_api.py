@@ -110,7 +110,7 @@ def test_status_says_why_a_fix_is_off():
     assert status["frameworks"]["torch"]["version"] == str(torch.__version__)
     off = {name: fix["reason"] for name, fix in status["fixes"].items() if not fix["on"]}
     if sys.platform != "linux":
-        assert off.pop("shared_memory") == "it needs Linux"
+        assert off.pop("shared_memory").startswith("it needs Linux")
     if os.name != "posix":
         assert "never forked" in off.pop("inherited_garbage")
     elif sys.version_info < (3, 7):

@@ -52,11 +52,10 @@ sys.platform = "linux"
 processes.PROC = system.PROC = system.SHARED_MEMORY = "/nonexistent"
 system.SCRATCH = system.SCRATCH.replace("/dev/shm", "/nonexistent")
 from torchfix._channel import control, files, framing, writing
-from torchfix._adapters.torch import transfer
 from torchfix._patching import patches
 darwin = type(sys)("sys")
 vars(darwin).update(vars(sys), platform="darwin")
-control.sys = files.sys = writing.sys = transfer.sys = patches.sys = darwin
+control.sys = files.sys = writing.sys = patches.sys = darwin
 framing.HAS_DESCRIPTORS, framing._BUFFER = False, 4096
 signals.ASYNCHRONOUS -= {32, 33}  # glibc keeps these.
 """
@@ -68,7 +67,7 @@ def large(index):
 
 def run(method):
     multiprocessing.set_start_method(method)
-    assert torchfix.status()["fixes"]["shared_memory"]["reason"] == "it needs Linux"
+    assert torchfix.status()["fixes"]["shared_memory"]["reason"].startswith("it needs Linux")
     tempfile.tempdir = None
     batches = loader(Calls(4, large), collate_fn=first, num_workers=1)
     assert list(batches) == list(map(large, range(4)))
@@ -152,7 +151,7 @@ def test_a_socket_that_is_not_connected_means_that_the_receiver_has_gone():
         with pytest.raises(OSError, match="not connected"):
             end.send(b"x")
         sender, has_survived = Sender(end, Layout(), Transfer(), 2, "in a test"), threading.Event()
-        sender.put((0, "batch"))
+        sender.send(sender.pack((0, "batch")))
         sender._later(has_survived.set)
         assert has_survived.wait(PROMPT) and sender.close(30)
 

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import random
 import socket
 import threading
 
@@ -11,7 +10,7 @@ import pytest
 from torchfix._base import processes
 from torchfix._base.layout import Layout
 from torchfix._base.transfer import Transfer
-from torchfix._channel import descriptors, framing, writing
+from torchfix._channel import framing, pickling, writing
 from torchfix._channel.failures import Failure
 from torchfix._channel.framing import Packet
 from torchfix._channel.receiver import Receiver
@@ -22,7 +21,7 @@ from torchfix._channel.sender import Sender
 def ends():
     near, far = framing.socket_pair()
     with near, far:
-        yield near, Receiver(far, may_copy=False)
+        yield near, Receiver(far)
 
 
 def read(receiver):
@@ -34,12 +33,12 @@ def read(receiver):
 
 
 def test_messages_of_any_length_arrive_whole_and_in_order(ends):
-    (end, receiver), rng = ends, random.Random(0)
+    end, receiver = ends
     sizes = [0, *range(framing.SHORTEST - 80, framing.SHORTEST), 1 << 15, 3 << 20]
     messages = [(number, os.urandom(size)) for number, size in enumerate(sizes)]
     sender = Sender(end, Layout(), Transfer(), 2, "in a test")
     for message in messages:
-        rng.choice([sender.put, sender.put_now])(message)
+        sender.send(sender.pack(message))
     packets = [read(receiver) for _ in messages]
     assert [packet.batch for packet in packets] == list(range(len(sizes)))
     assert list(map(receiver.unpickle, packets)) == messages
@@ -49,7 +48,7 @@ def test_messages_of_any_length_arrive_whole_and_in_order(ends):
 @pytest.mark.parametrize("size", [10, 5000])
 def test_a_frame_may_be_cut_at_any_byte(ends, size):
     end, receiver = ends
-    whole = b"".join(Packet(framing.MESSAGE, 3, b"x" * size, None).frame()).ljust(framing.SHORTEST)
+    whole = b"".join(Packet(framing.MESSAGE, 3, b"x" * size, None).frame())
     for byte in whole[:-1]:
         end.send(bytes([byte]))
         assert receiver.read() is None and receiver.is_under_way
@@ -68,7 +67,7 @@ def test_half_a_message_and_a_hang_up_is_the_end_of_the_file(ends):
 @pytest.mark.linux("descriptors in messages")
 @pytest.mark.parametrize("count", [1, framing.MOST_DESCRIPTORS + 1])
 def test_descriptors_come_with_their_message(ends, tmp_path, count):
-    (end, receiver), collector = ends, descriptors.Collector(lambda: None)
+    (end, receiver), collector = ends, pickling.Collector()
     references = []
     for number in range(count):
         (tmp_path / str(number)).write_text(str(number))
@@ -82,12 +81,13 @@ def test_descriptors_come_with_their_message(ends, tmp_path, count):
             assert file.read() == str(number)
     writer.join()
     receiver.close()
-    assert number == count - 1 and not descriptors.arrived
+    assert number == count - 1 and not pickling.arrived
 
 
 def test_what_cannot_be_pickled_arrives_as_that_batchs_error(ends):
     end, receiver = ends
-    Sender(end, Layout(), Transfer(), 2, "in a test").put_now((4, threading.Lock()))
+    sender = Sender(end, Layout(), Transfer(), 2, "in a test")
+    sender.send(sender.pack((4, threading.Lock())))
     failure = receiver.unpickle(read(receiver))
     assert (type(failure), failure.batch, type(failure.error)) == (Failure, 4, TypeError)
     assert str(failure.error).startswith("Caught TypeError in a test.")

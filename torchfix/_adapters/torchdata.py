@@ -6,6 +6,12 @@ from .._base.patch import Site
 from .._base.protocols import Message
 from .torch import Torch13
 
+_LOST = "_torchfix_lost"  # marks the error of a batch that could not make the trip
+_STATE_LOST = (
+    "This StatefulDataLoader iterator cannot go on: the dataset's state was lost with a batch that "
+    "could not be sent. Its state_dict() is still right, and is from before that batch."
+)
+
 
 class Stateful(Torch13):
     name = "torchdata-0.11"
@@ -20,6 +26,7 @@ class Stateful(Torch13):
         return False
 
     def failed_batch(self, batch: int, worker: int, error: Exception) -> Message:
+        vars(error)[_LOST] = True
         return batch, (super().failed_batch(batch, worker, error)[1], worker, None)
 
     def data_in(self, message: Message) -> Any:
@@ -33,11 +40,22 @@ class Stateful(Torch13):
 
 
 def next_data(site: Site) -> object:
-    """Remember the checkpoint from before each batch, for `state_dict`."""
+    """Remember the checkpoint from before each batch, for `state_dict`.
+
+    A batch brings only what has changed in the dataset's state. If it is lost, a later checkpoint
+    could be wrong, so the iterator ends.
+    """
+    from .._caller.state import state_of
 
     def _next_data(self: Any) -> object:
         self._torchfix_before = self._snapshot, self._num_yielded, self._finished
-        return site.bind(self)()
+        try:
+            return site.bind(self)()
+        except Exception as error:
+            state, has_state = state_of(self), hasattr(self._dataset, "state_dict")
+            if state and _LOST in vars(error) and (has_state or self._dataset_kind):
+                state.group.request_stop(f"{_STATE_LOST}\n{type(error).__name__}: {error}")
+            raise
 
     return site.method(_next_data)
 

@@ -182,17 +182,13 @@ class Layout:
         return Transfer()
 
     def sharing_obstacle(self) -> Optional[str]:
-        """Why no part of the fix `shared_memory` can apply."""
+        """Why the fix `shared_memory` cannot apply in full."""
         return f"{self.framework} shares memory in its own way"
 
     def is_timeout(self, error: BaseException) -> bool:
         return False
 
     # The worker.
-
-    def is_quick_tensor(self, thing: Any) -> bool:
-        """Whether this is a plain tensor that pickles with little or no copying."""
-        return False
 
     def sample_probe(self, args: Sequence[Any]) -> SampleProbe:
         """From the worker loop's arguments, a function to call after `worker_init_fn`.

@@ -5,6 +5,7 @@ the table of patches lists the five that we replace.
 """
 
 import importlib
+import io
 import multiprocessing.queues
 import multiprocessing.reduction
 import os
@@ -81,9 +82,15 @@ def current_thread() -> Optional[threading.Thread]:
 # Queues and pickling.
 
 
-def dumps(message: object) -> memoryview:
+def dumps(message: object, is_in_band: Optional[Callable[[Any], bool]] = None) -> memoryview:
+    """From Python 3.8, that function can keep a buffer out of the pickle (PEP 574)."""
     # It is looked up where a queue looks for it, because programs put dill or cloudpickle there.
-    return _mp.queues._ForkingPickler.dumps(message)  # type: ignore[no-any-return]
+    pickler, file = _mp.queues._ForkingPickler, io.BytesIO()
+    homes = {getattr(each, "__module__", "") for each in (pickler, pickler.dumps)}
+    if not is_in_band or homes != {"multiprocessing.reduction"} or sys.version_info < (3, 8):
+        return pickler.dumps(message)  # type: ignore[no-any-return]
+    pickler(file, 5, True, is_in_band).dump(message)
+    return file.getbuffer()
 
 
 def loads(data: object) -> object:

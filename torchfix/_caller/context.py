@@ -20,7 +20,10 @@ from .._base.deferral import deferral
 from .._base.layout import Construction, Layout
 from .._base.protocols import Message, ProcessContext
 from .._base.settings import Settings
+from .._base.transfer import Reducers
+from .._channel import writing
 from .._channel.link import Link, Positions
+from .._channel.pickling import OnUnpickle
 from .._group.handle import WorkerHandle
 from .._reports import loaders
 from .._worker import main
@@ -28,7 +31,7 @@ from . import launch, pin, registry, stopping
 from .fork_alarm import Alarm
 from .queues import Done, LazyQueue, TaskQueue
 from .results import ResultQueue
-from .spawning import Launch, OnUnpickle
+from .spawning import Launch
 
 FAILED = "This DataLoader iterator failed to start."
 
@@ -108,7 +111,7 @@ class Context:
         self.results: Optional[ResultQueue] = None
         self.pinned = self.pinned_type(self.group)
         self._alarm: Optional[Alarm] = None
-        self._reducers = self.group.transfer.for_start()
+        self._reducers = Reducers()
         self._lazy: List[LazyQueue] = []
         self._processes: List[BaseProcess] = []
 
@@ -160,7 +163,10 @@ class Context:
             self._alarm = Alarm(group)
         worker, slot = group.add_worker()
         prefetched = config.size * self._layout.prefetch_factor(self.iterator)
-        self._take_over(args, at, worker, prefetched)
+        allowed = writing.allowance(prefetched, len(registry.groups()))
+        self._take_over(args, at, worker, allowed)
+        if not worker.number:
+            self._reducers = group.transfer.for_start(args)
         assert group.stopping.reader is not None
         link = Link(
             config=config,
@@ -169,7 +175,7 @@ class Context:
             lifeline=worker.far_lifeline,
             control=worker.far_control,
             channel=worker.far_channel,
-            prefetched=prefetched,
+            allowed=allowed,
             unblock=signals.unblocked(system.GROUP),
             spared=_spared() if config.fixes.worker else (),
             positions=at,
@@ -187,10 +193,10 @@ class Context:
         return process
 
     def _take_over(
-        self, args: List[Any], at: Positions, worker: WorkerHandle, prefetched: int
+        self, args: List[Any], at: Positions, worker: WorkerHandle, allowed: int
     ) -> None:
         """Put our methods on one worker's queues and event, and take those out of its `args`."""
-        self.connect_tasks(args[at.tasks], TaskQueue(self.group, worker, prefetched))
+        self.connect_tasks(args[at.tasks], TaskQueue(self.group, worker, allowed))
         if self.results is None:
             is_in_order = self._layout.is_in_order(self.iterator)
             self.results = ResultQueue(self.supervisor, args[at.results], is_in_order)

@@ -9,7 +9,7 @@ from typing import List, Optional
 from .._base import clock, signals, stdlib, system
 from .._base.deferral import PATIENCE
 from .._base.transfer import Reducers
-from .._channel import reducers
+from .._channel import pickling
 from .._channel.link import Link
 from .._group.group import WorkerGroup
 from .._group.handle import WorkerHandle
@@ -45,7 +45,7 @@ def start(
                 _fork(supervisor, worker, process, alarm)
             else:
                 group.supervisor_wakeup.wake()  # It has to listen to this worker from now on.
-                reducers.call(ours, process.start)
+                pickling.call(ours, None, process.start)
         except (ConnectionError, EOFError):
             if not launch.has_begun:
                 raise

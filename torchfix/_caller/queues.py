@@ -20,12 +20,10 @@ from . import stopping
 
 
 class TaskQueue(Endpoint):
-    def __init__(self, group: WorkerGroup, worker: WorkerHandle, prefetched: int) -> None:
+    def __init__(self, group: WorkerGroup, worker: WorkerHandle, allowed: int) -> None:
         self._group, self.worker = group, worker
         where = f"in sending a task to DataLoader worker process {worker.number}"
-        self._sender = Sender(
-            worker.channel, group.config.layout, group.transfer, prefetched, where
-        )
+        self._sender = Sender(worker.channel, group.config.layout, group.transfer, allowed, where)
         group.endpoints.append(self)
 
     def take_over(self, queue: object) -> None:
@@ -38,7 +36,7 @@ class TaskQueue(Endpoint):
     def put(self, message: Message, block: bool = True, timeout: Optional[float] = None) -> None:
         if not self._group.lifecycle.is_stop_requested:
             self._group.traffic.note_sent(self.worker.number, message)
-            self._sender.put_now(message)
+            self._sender.send(self._sender.pack(message))
 
     def get(self, block: bool = True, timeout: Optional[float] = None) -> Message:
         raise Empty  # Stock does this too, when the worker has got there first.

@@ -50,7 +50,7 @@ class ResultQueue(Endpoint):
         vars(stdlib.reader_of(queue)).update(poll=self.poll)  # Programs wait for a batch with this.
 
     def listen_to(self, worker: WorkerHandle) -> None:
-        self._receivers.append(Receiver(worker.channel, self.group.transfer.may_copy))
+        self._receivers.append(Receiver(worker.channel))
         self._sources[worker.channel.fileno()] = worker, self._receivers[-1]
         self._poll = None
 
@@ -113,6 +113,7 @@ class ResultQueue(Endpoint):
             packet = receiver.read()
         except (EOFError, ConnectionError):  # If it should not have gone, the supervisor says so.
             del self._sources[source]
+            receiver.maps.clear()
             self._poll = None
             return None
         except BaseException:
@@ -175,7 +176,7 @@ class ResultQueue(Endpoint):
                 return False
         return not group.lifecycle.is_stop_requested
 
-    # The supervisor calls these.
+    # The supervisor and the group call these.
 
     def drain(self) -> None:
         """A batch that is shared by file leaves its files behind, unless it is unpickled."""
@@ -190,6 +191,10 @@ class ResultQueue(Endpoint):
                 packet = self._read(source)
                 if packet is not None:
                     receiver.unpickle(packet)
+
+    def disown(self) -> None:
+        for receiver in self._receivers:
+            receiver.maps.clear()  # A forked child would keep the segments' memory while it lives.
 
     def close(self) -> None:
         self.drain()

@@ -3,29 +3,20 @@
 import os
 import sys
 import threading
-from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
+from typing import Any, Dict, List, Optional, Sequence, Tuple
 
 from .. import _worker
 from .._base import frames, processes, signals, stdlib, system
 from .._base.patch import wrapper
 from .._channel import status
 from .._channel.link import Link
+from .._channel.pickling import OnUnpickle
 from .._group.handle import WorkerHandle
 from .._worker import handlers, main
 from . import registry
 
 _TO_EXIT = 5.0
 _servers: Dict[int, stdlib.ForkServer] = {}  # by the pid that owns it
-
-
-class OnUnpickle:
-    """Unpickling this calls the function, and gives its result."""
-
-    def __init__(self, function: Callable[..., object], argument: object) -> None:
-        self._call = function, (argument,)
-
-    def __reduce__(self) -> Tuple[Callable[..., object], Tuple[object]]:
-        return self._call
 
 
 class Launch:

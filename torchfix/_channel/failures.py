@@ -6,10 +6,13 @@ from contextlib import suppress
 from typing import NamedTuple, Optional, Tuple, Type
 
 Original = Optional[Tuple[type, str]]  # the type and text of an exception inside a message
+IN_FLIGHT = (
+    "Too many references: this user's processes have more descriptors in sockets than this one's "
+    "limit on open files. Raise `ulimit -n`"
+)
 _NO_ROOM = (
     "Too many open files: this process has no room for the descriptors of the tensors that it "
-    "was sent. Close some files, keep clones of shared tensors, raise `ulimit -n`, or call "
-    "torch.multiprocessing.set_sharing_strategy('file_system')."
+    "was sent. Close some files, keep clones of shared tensors, or raise `ulimit -n`."
 )
 
 

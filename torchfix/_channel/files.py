@@ -4,11 +4,10 @@ import ctypes
 import errno
 import io
 import os
-import stat
 import sys
 import tempfile
 from functools import lru_cache
-from typing import Optional, Union
+from typing import Optional
 
 from .._base import system
 
@@ -30,10 +29,17 @@ def memory_file(label: str = "torchfix") -> io.FileIO:
     number = _MEMFD_CREATE.get(os.uname().machine) if sys.platform == "linux" else None
     if number is None:
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
-    descriptor = _libc().syscall(number, label.encode(), _CLOSE_ON_EXEC)
-    if descriptor < 0:
+    name = ctypes.create_string_buffer(label.encode())
+    return io.FileIO(call_libc("syscall", number, ctypes.addressof(name), _CLOSE_ON_EXEC), "r+")
+
+
+def call_libc(name: str, *words: int) -> int:
+    function = getattr(_libc(), name)
+    function.restype = ctypes.c_long
+    result: int = function(*map(ctypes.c_long, words))
+    if result == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return io.FileIO(descriptor, "r+")
+    return result
 
 
 @lru_cache(maxsize=None)
@@ -50,29 +56,17 @@ def why_no_memory_file() -> Optional[str]:
     return None
 
 
-def is_nameless(descriptor: int) -> bool:
-    facts = os.fstat(descriptor)
-    return stat.S_ISREG(facts.st_mode) and not facts.st_nlink
-
-
-def read_whole(descriptor: int) -> bytes:
-    """Read a file without moving its position, which every copy of the descriptor shares."""
-    step = 1 << 30  # Linux reads less than 2 GB in one call.
-    size = os.fstat(descriptor).st_size
-    return b"".join(os.pread(descriptor, min(step, size - at), at) for at in range(0, size, step))
-
-
-def shared_copy(contents: Union[bytes, memoryview]) -> io.FileIO:
-    if why_no_memory_file():
-        file = tempfile.TemporaryFile(buffering=0, dir=shared_folder())
-    else:
-        file = memory_file()
+def shared_file() -> int:
+    """The descriptor of an empty file, which is in /dev/shm only if there is no other way."""
     try:
-        rest = memoryview(contents)
-        while rest:
-            rest = rest[os.write(file.fileno(), rest) :]
-        file.seek(0)
-    except BaseException:
-        file.close()
-        raise
-    return file
+        file = memory_file()
+    except OSError:
+        file = tempfile.TemporaryFile(buffering=0, dir=shared_folder())
+    with file:
+        return os.dup(file.fileno())
+
+
+def write_at(descriptor: int, start: int, data: memoryview) -> None:
+    while data:  # Linux writes less than 2 GB in one call.
+        count = os.pwrite(descriptor, data, start)
+        data, start = data[count:], start + count

@@ -1,19 +1,18 @@
 """How a message and its descriptors are laid out on a stream socket.
 
-A message is some frames, of which the last is a MESSAGE or a FAILURE. That one's body is a pickle,
-and then the count of references to each descriptor. Most messages are that one frame.
+A message is some frames, of which the last is a MESSAGE or a FAILURE. That one's body is a pickle.
+Most messages are that one frame.
 """
 
 import socket
 import struct
 import sys
-from array import array
 from typing import List, Optional, Tuple, Union
 
 from .._base import clock, system
-from .descriptors import Descriptors
+from .pickling import Descriptors
 
-MESSAGE, FAILURE, PADDING, DESCRIPTORS, CONTENTS = range(5)
+MESSAGE, FAILURE, PADDING, DESCRIPTORS = range(4)
 NO_BATCH = -1  # as the batch number of any other message
 Bytes = Union[bytes, bytearray, memoryview]
 
@@ -40,16 +39,10 @@ class Packet:
         self.kind, self.batch, self.data, self.descriptors = kind, batch, data, held
 
     def frame(self) -> List[Bytes]:
-        held, data = self.descriptors, self.data
-        if held is None:
-            return [HEADER.pack(clock.now(), self.kind, self.batch, 0, 0, len(data)), data]
-        uses = array("I", held.uses).tobytes()
-        facts = self.kind, self.batch, held.message, len(held.uses), len(data) + len(uses)
-        return [HEADER.pack(clock.now(), *facts), data, uses]
-
-
-def frame(kind: int, body: Bytes = b"") -> List[Bytes]:
-    return [HEADER.pack(clock.now(), kind, NO_BATCH, 0, 0, len(body)), body]
+        held, size = self.descriptors, len(self.data)
+        facts = (held.message, len(held.numbers)) if held else (0, 0)
+        header = HEADER.pack(clock.now(), self.kind, self.batch, *facts, size)
+        return [header, self.data, bytes(max(0, SHORTEST - HEADER.size - size))]
 
 
 def socket_pair() -> Tuple[socket.socket, socket.socket]:

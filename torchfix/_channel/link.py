@@ -24,7 +24,7 @@ class Link(NamedTuple):
     lifeline: Connection  # closes when the main process dies
     control: socket  # see `control`
     channel: socket  # tasks come down it, and batches go up
-    prefetched: int  # the most batches that the whole loader has on their way
+    allowed: int  # see `writing.allowance`
     unblock: Sequence[int]  # the signals that we, and not the program, blocked to start the worker
     spared: Sequence[int]  # the signals that must not end it if they are the job's
     positions: Positions

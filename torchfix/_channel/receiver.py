@@ -5,14 +5,15 @@ import socket
 import struct
 from array import array
 from contextlib import suppress
-from typing import List, Optional, Tuple
+from typing import Dict, List, Optional, Tuple
 
 from .._base import stdlib
 from .._base.deferral import deferral
 from .._base.protocols import Message
-from . import descriptors, failures, framing, room
+from . import failures, framing, pickling
 from .failures import Failure
 from .framing import HEADER, MOST_BYTES, SHORTEST, Packet
+from .pickling import Descriptors
 
 _ANCILLARY = socket.CMSG_SPACE(4 * framing.MOST_DESCRIPTORS) if framing.HAS_DESCRIPTORS else 0
 # This is for `recvmsg` alone. Linux ignores MSG_CMSG_CLOEXEC in other calls, but gVisor fails them.
@@ -21,15 +22,16 @@ _EMPTY = memoryview(b"")
 
 
 class Receiver:
-    def __init__(self, end: socket.socket, may_copy: bool) -> None:
-        self.end, self._may_copy = end, may_copy
+    def __init__(self, end: socket.socket) -> None:
+        self.end = end
+        self.maps: Dict[int, memoryview] = {}  # by inode, of the segments that may come again
         self.is_under_way = False  # whether part of a packet has come
         self._start = b""  # of the frame, until its shortest length has come
         self._header: Tuple[int, ...] = ()
         self._body = _EMPTY
         self._missing: Optional[memoryview] = None  # the end of that body
-        self._held: Optional[descriptors.Descriptors] = None
-        self._unclaimed: List[descriptors.Descriptors] = []  # ours in `descriptors.arrived`
+        self._held: Optional[Descriptors] = None
+        self._unclaimed: List[Descriptors] = []  # ours in `pickling.arrived`
 
     def sent_at(self) -> float:
         """When the next packet began to be sent. Call this when the socket is readable."""
@@ -50,15 +52,13 @@ class Receiver:
         (kind, batch, name, count, _), body, held = self._header, self._body, self._held
         self._body = _EMPTY
         if kind > framing.FAILURE:
-            if kind == framing.CONTENTS:
-                self._holder().add_contents(body)
             return None
         self.is_under_way, self._held = False, None
         if not count:
             return Packet(kind, batch, body, None)
         if held is not None and len(held.numbers) == count:
-            held.message, held.uses = name, body[-4 * count :].cast("I").tolist()
-            return Packet(kind, batch, body[: -4 * count], held)
+            held.message, held.maps = name, self.maps
+            return Packet(kind, batch, body, held)
         packet = Packet(kind, batch, b"", None)
         packet.lost = failures.not_received()
         return packet
@@ -68,7 +68,8 @@ class Receiver:
         if framing.HAS_DESCRIPTORS:
             part, ancillary, _, _ = self.end.recvmsg(size, _ANCILLARY, _FLAGS)
             if ancillary:
-                self._keep(array("i", ancillary[0][2]).tolist())
+                self._held = self._held or Descriptors()
+                self._held.numbers += array("i", ancillary[0][2])
         else:
             part = self.end.recv(size, framing.DO_NOT_WAIT)
         if not part:
@@ -97,31 +98,19 @@ class Receiver:
         self._missing = self._missing[count:] if count < len(self._missing) else None
         return self._missing is None
 
-    def _keep(self, numbers: List[int]) -> None:
-        held = self._holder()
-        held.numbers += numbers
-        # After a full frame another may come, and its descriptors are lost unless they have room.
-        is_full = len(numbers) == framing.MOST_DESCRIPTORS
-        if is_full and self._may_copy and room.lacks_descriptors(room.PROGRAMS):
-            held.close_last(len(numbers))
-
-    def _holder(self) -> descriptors.Descriptors:
-        self._held = self._held or descriptors.Descriptors()
-        return self._held
-
     def unpickle(self, packet: Packet) -> Message:
         """The message, or the `Failure` that takes its place."""
         held = packet.descriptors
         if packet.lost is not None:
             return Failure(packet.batch, packet.lost)
         if held is not None:
-            descriptors.arrived[held.message] = held
+            pickling.arrived[held.message] = held
         try:
             if packet.kind == framing.FAILURE:
                 return Failure(packet.batch, failures.rebuild(*pickle.loads(packet.data)))
             message = stdlib.loads(packet.data)
-            if held is not None and any(held.uses):
-                self._keep_unclaimed([each for each in (*self._unclaimed, held) if any(each.uses)])
+            if held is not None and held.is_unclaimed():
+                self._keep_unclaimed([*filter(Descriptors.is_unclaimed, self._unclaimed), held])
                 held = None
             return message
         except Exception as error:
@@ -130,13 +119,14 @@ class Receiver:
             return Failure(packet.batch, failures.without_frames(error))
         finally:
             if held is not None:
-                del descriptors.arrived[held.message]
+                del pickling.arrived[held.message]
 
     def close(self) -> None:
         self._held, self._body, self._missing = None, _EMPTY, None
+        self.maps.clear()
         self._keep_unclaimed([])
 
-    def _keep_unclaimed(self, unclaimed: List[descriptors.Descriptors]) -> None:
+    def _keep_unclaimed(self, unclaimed: List[Descriptors]) -> None:
         for held in set(self._unclaimed).difference(unclaimed):
-            descriptors.arrived.pop(held.message, None)
+            pickling.arrived.pop(held.message, None)
         self._unclaimed = unclaimed

@@ -7,51 +7,52 @@ from _thread import allocate_lock, start_new_thread  # A dataset may hand `threa
 from collections import deque
 from contextlib import suppress
 from functools import partial
-from typing import Callable, Deque, List
+from typing import Callable, Deque
 
-from .._base import stdlib
 from .._base.deferral import deferral
 from .._base.layout import Layout
 from .._base.protocols import Message
 from .._base.transfer import Transfer
 from .._base.wakeup import LockWakeup
-from . import descriptors, failures, framing, reducers, writing
+from . import failures, framing, pickling, writing
 from .framing import Packet
-
-
-class _Stopped(Exception):
-    pass
 
 
 class Sender:
     def __init__(
-        self, end: socket.socket, layout: Layout, transfer: Transfer, prefetched: int, where: str
+        self, end: socket.socket, layout: Layout, transfer: Transfer, allowed: int, where: str
     ) -> None:
         self._end, self._layout, self._transfer = end, layout, transfer
-        self._prefetched, self._where = prefetched, where
+        self._allowed, self._where = allowed, where  # See `writing.allowance`.
         self._pending: Deque[Callable[[], None]] = deque()  # Each stays here until it is done.
         self._writing = allocate_lock()
         self._news = LockWakeup()  # for our thread, when it may have work
         self._drained = LockWakeup()  # for `wait`, when that thread may have none left
         self._running = allocate_lock()  # held for as long as that thread lives
-        self._stopped = self._closed = False
+        self._closed = False
 
-    @property
-    def is_busy(self) -> bool:
-        return bool(self._pending)
+    def pack(self, message: Message) -> Packet:
+        """The caller's thread pickles, and at once. A dataset may go on to change what it has
+        given: a buffer that it fills again, or the array that is its checkpoint."""
+        if type(message) is failures.Failure:
+            return self._failure(message.batch, message.error, None)
+        batch = message[0] if self._layout.is_task(message) else framing.NO_BATCH
+        collector, ours = pickling.Collector(), self._transfer.for_message()
+        try:
+            data = pickling.call(ours, collector, ours.dumps, message)
+        except Exception as error:
+            if deferral.has_forced(error):  # A signal handler has raised it, and not this message.
+                raise
+            return self._failure(batch, error, self._layout.error_in(message))
+        return Packet(framing.MESSAGE, batch, data, collector.found)
 
-    def put(self, message: Message) -> None:
-        """Leave all the work to our thread, so that the caller can load the next batch."""
-        self._later(partial(self._send, [message]))
-
-    def put_now(self, message: Message) -> None:
-        """Pickle here, and send too if that needs no wait. Waking our thread costs more."""
-        packet = self._pack(message)
+    def send(self, packet: Packet) -> None:
+        """Write as much as needs no wait. Our thread does the rest while the caller goes on."""
         if not self._pending and self._writing.acquire(False):
             try:
-                rest = writing.write_now(self._end, packet, self._prefetched)
+                rest = writing.write_now(self._end, packet, self._allowed)
                 if rest:
-                    self._later(partial(writing.write_rest, self._end, rest))
+                    self._later(partial(writing.write_parts, self._end, rest))
                 if rest is not None:
                     return
             finally:
@@ -65,13 +66,9 @@ class Sender:
                 return False
         return True
 
-    def stop(self) -> None:
-        """Drop each message that has not begun."""
-        self._stopped = True
-
     def close(self, seconds: float) -> bool:
-        """Drop the message in hand too. True if our thread has ended within that time."""
-        self._stopped = self._closed = True
+        """Drop what has not been sent. True if our thread has ended within that time."""
+        self._closed = True
         with suppress(OSError):
             self._end.shutdown(socket.SHUT_WR)  # This ends a write that is blocked.
         self._news.wake()
@@ -112,37 +109,15 @@ class Sender:
         finally:
             self._running.release()
 
-    def _send(self, box: List[object]) -> None:
-        """The message comes in a list, so that its memory need not wait for the receiver."""
-        if not self._stopped:
-            self._write(self._pack(box.pop()))
-
     def _write(self, packet: Packet) -> None:
         try:
-            writing.write(self._end, packet, self._prefetched)
+            writing.write(self._end, packet, self._allowed)
         except OSError as error:
             if error.errno != errno.ETOOMANYREFS:
                 raise
-            writing.write(self._end, self._failure(packet.batch, error, None), self._prefetched)
-
-    def _pack(self, message: Message) -> Packet:
-        if type(message) is failures.Failure:
-            return self._failure(message.batch, message.error, None)
-        batch = message[0] if self._layout.is_task(message) else framing.NO_BATCH
-        collector = descriptors.Collector(self._check)
-        try:
-            ours = self._transfer.for_message()
-            data = reducers.call(ours, collector.call, stdlib.dumps, message)
-        except Exception as error:
-            if deferral.has_forced(error):  # A signal handler has raised it, and not this message.
-                raise
-            return self._failure(batch, error, self._layout.error_in(message))
-        return Packet(framing.MESSAGE, batch, data, collector.found)
+            error.strerror = failures.IN_FLIGHT
+            writing.write(self._end, self._failure(packet.batch, error, None), self._allowed)
 
     def _failure(self, batch: int, error: Exception, original: failures.Original) -> Packet:
         text = pickle.dumps(failures.describe(error, self._where, original))
         return Packet(framing.FAILURE, batch, text, None)
-
-    def _check(self) -> None:
-        if self._closed:
-            raise _Stopped

@@ -50,6 +50,9 @@ class Endpoint:
     def drain(self) -> None:
         """Called again and again while the workers stop."""
 
+    def disown(self) -> None:
+        """Called in a forked child."""
+
     def close(self) -> None:
         """Called once, when they have gone."""
 
@@ -145,6 +148,8 @@ class WorkerGroup:
         self._status_file, self.header, self.requests = None, Header(), None
         for worker in self.workers:
             worker.close_our_ends()  # A worker lives for as long as anyone holds its lifeline.
+        for endpoint in self.endpoints:
+            endpoint.disown()
 
     def close(self) -> None:
         """Drop every descriptor. A thread that still uses one keeps it open until it is done."""

@@ -39,7 +39,7 @@ def evidence(group: WorkerGroup, dead: WorkerHandle) -> Evidence:
     kills, config = (group.oom_kills, processes.oom_kills()), group.config
     evidence = Evidence(config.method, config.is_method_by_setting, _dump(dead), kills, usage)
     return evidence._replace(
-        batches_need_mount=not group.transfer.may_copy or bool(files.why_no_memory_file())
+        batches_need_mount=not group.transfer.has_segments or bool(files.why_no_memory_file())
     )
 
 

@@ -7,7 +7,7 @@ from multiprocessing.synchronize import Event
 from typing import Any, Callable, Dict, List, Optional
 
 from .._base import clock, stdlib, system
-from .._channel import descriptors, framing, reducers, status
+from .._channel import framing, pickling, status
 from .._channel.link import Link
 from .._channel.status import Status
 from . import garbage, handlers, helper, origin, samples
@@ -34,8 +34,8 @@ def before_unpickling(unsent: List[Link]) -> Link:
     if unsent:  # A third party's way of spawning has left out `before_import`.
         before_import(unsent[0])
     if framing.HAS_DESCRIPTORS:
-        stdlib.wrap_duplicate(descriptors.collecting)
-    stdlib.wrap_pickler(reducers.adding)
+        stdlib.wrap_duplicate(pickling.collecting)
+    stdlib.wrap_pickler(pickling.adding)
     handlers.connect(_link, _status)  # Importing the program may have installed its handlers.
     _status.state = status.UNPICKLING
     return _link
@@ -51,7 +51,7 @@ def main(
     results = Results(link, _status)
     try:
         try:
-            _set_up(link, args[link.positions.dataset])
+            _set_up(link, results, args[link.positions.dataset])
             _run_loop(link, results, loop, list(args), kwargs)
         finally:
             handlers.stop_unwinding()
@@ -75,7 +75,7 @@ def _connect(link: Link) -> None:
     handlers.connect(link, _status)
 
 
-def _set_up(link: Link, dataset: object) -> None:
+def _set_up(link: Link, results: Results, dataset: object) -> None:
     # From torch 2.14 the dataset comes in a list, which the loop empties.
     handlers.take_over(link, dataset[0] if type(dataset) is list and len(dataset) == 1 else dataset)
     _status.state = status.GUARDED
@@ -85,7 +85,7 @@ def _set_up(link: Link, dataset: object) -> None:
     helper.start(link, _status)
     origin.record(system.TERM)  # faulthandler may have put in a stack of its own.
     link.config.layout.prepare_exit()
-    link.config.transfer().prepare_worker()
+    results.transfer.prepare_worker()
     _status.state = status.INITIALIZING
 
 

@@ -4,7 +4,7 @@ import ctypes
 import os
 from contextlib import suppress
 from queue import Empty
-from typing import Any, Callable, List, Optional
+from typing import Optional
 
 from .._base import naming, processes, system
 from .._base.layout import SampleProbe
@@ -18,31 +18,11 @@ from .._channel.status import Status
 from . import garbage, samples
 from .handlers import WorkerExit
 
-_NONE = type(None)
-_BUDGET, _TENSOR = 128, 12  # The unit is the time that one small object takes to pickle.
-
-
-def is_quick_to_pickle(message: object, is_quick_tensor: Callable[[object], bool]) -> bool:
-    """Whether that takes under a millisecond, and runs no code of the program's.
-
-    If so, the loading thread does it. Waking another thread costs more, and the next sample could
-    keep the GIL from that one.
-    """
-    things: List[Any] = [message]
-    budget = _BUDGET
-    for thing in things:
-        kind = type(thing)
-        if kind is tuple or kind is list or kind is dict:
-            budget -= len(thing)
-            if budget >= 0:
-                things += (*thing, *thing.values()) if kind is dict else thing
-        elif kind is str or kind is bytes:
-            budget -= len(thing) >> 8
-        elif not (kind is int or kind is float or kind is bool or kind is _NONE):
-            budget -= _TENSOR if is_quick_tensor(thing) else _BUDGET + 1
-        if budget < 0:
-            return False
-    return True
+# After waiting this many seconds for a task, a worker frees its spare segments, so that it takes no
+# more memory than stock's. It has the time to fill fresh ones. A worker that holds up the loop
+# never waits that long.
+_IDLE = 0.025
+_NEVER = float("inf")
 
 
 class Results:
@@ -51,27 +31,24 @@ class Results:
         self._flushes, self._pid = True, os.getpid()
         self.task: object = None  # the one in hand
         where = f"in sending a batch from DataLoader worker process {link.slot.number}"
-        transfer = link.config.transfer()
-        self._sender = Sender(link.channel, self._layout, transfer, link.prefetched, where)
+        self.transfer = link.config.transfer()
+        self._sender = Sender(link.channel, self._layout, self.transfer, link.allowed, where)
 
     def put(self, message: Message, block: bool = True, timeout: Optional[float] = None) -> None:
         words = self._status
+        if words.stop:
+            return
+        if self._link.config.fixes.stall_report and self._layout.error_in(message):
+            self._note_origin(message)
+        words.put += 1
+        packet = self._sender.pack(message)
         # No batch may leave before a signal's handler has run. In a process that was forked from a
         # second thread, Python 3.13 and 3.14 do not run handlers between bytecodes.
         ctypes.pythonapi.PyErr_CheckSignals()
-        if not words.stop:
-            # A worker is not unwound in this state, which could leave the sender's lock taken.
-            before, words.state = words.state, status.SENDING
-            words.put += 1
-            # If both threads pickled, one could move a storage that the other is copying.
-            is_idle = not self._sender.is_busy
-            if is_idle and is_quick_to_pickle(message, self._layout.is_quick_tensor):
-                self._sender.put_now(message)
-            else:
-                if self._link.config.fixes.stall_report and self._layout.error_in(message):
-                    self._note_origin(message)
-                self._sender.put(message)
-            words.state = before
+        # A worker is not unwound in this state, which could leave the sender's lock taken.
+        before, words.state = words.state, status.SENDING
+        self._sender.send(packet)
+        words.state = before
 
     put_nowait = put
 
@@ -99,21 +76,16 @@ class Results:
         if os.getpid() != self._pid:  # A child of the dataset's is on its way out, by `sys.exit`.
             return
         self.join_thread()
-        self._sender.stop()
         if self._layout.shares_by_file():
-            self._sender.wait(0.2)  # Only the main process can release a half-sent batch's files.
-            self._sender.close(0.2)
-        if not self._link.is_forked:
-            # Python's shutdown ends a thread that asks for the GIL. Inside torch, that is an abort.
-            while not (self._sender.close(1) or self._status.order):
-                pass
+            self._sender.wait(0.2)  # Only the main process can release a pickled batch's files.
 
 
 class Tasks:
     def __init__(self, link: Link, words: Status, results: Results, probe: SampleProbe) -> None:
         self._link, self._layout, self._status = link, link.config.layout, words
         self._results = results
-        self._receiver = Receiver(link.channel, link.config.transfer().may_copy)
+        self._receiver = Receiver(link.channel)
+        self._idle = _IDLE  # how long to wait before the next look for memory to give back
         self._probe: Optional[SampleProbe] = probe
         self._poll: Optional[Poll] = None
         self._is_by_sample = False
@@ -157,7 +129,7 @@ class Tasks:
 
     def _receive(self, poll: Poll, timeout: Optional[float]) -> Message:
         words = self._status
-        while poll(timeout):
+        while self._wait(poll, timeout):
             if words.stop or words.order:
                 words.state = status.LEAVING
                 if not words.stop:
@@ -168,9 +140,17 @@ class Tasks:
             except (EOFError, ConnectionError):  # The main process has gone.
                 raise WorkerExit from None
             if packet is not None:
-                words.taken += 1
+                words.taken, self._idle = words.taken + 1, _IDLE
                 message = self._receiver.unpickle(packet)
                 if type(message) is not Failure:
                     return message
                 self._results.put(message)  # The main process raises it in that batch's turn.
+        self._results.transfer.give_back()
         raise Empty
+
+    def _wait(self, poll: Poll, timeout: Optional[float]) -> object:
+        while self._idle < (_NEVER if timeout is None else timeout):
+            if poll(self._idle):
+                return True
+            self._idle = 2 * self._idle if self._results.transfer.give_back() else _NEVER
+        return poll(timeout)

@@ -65,14 +65,6 @@ class Torch04(Layout):
         is_map = not getattr(loader, "_dataset_kind", 0)
         return is_map and type(getattr(loader, "batch_sampler", None)) is plain
 
-    def is_quick_tensor(self, thing: Any) -> bool:
-        if type(thing) is not sys.modules["torch"].Tensor or thing.is_cuda:
-            return False
-        try:
-            return bool(thing.is_shared() or (thing._base is None and thing.numel() <= 4096))
-        except Exception:  # A sparse tensor has no storage to ask.
-            return False
-
     def failed_batch(self, batch: int, worker: int, error: Exception) -> Message:
         def reraise() -> None:
             raise error

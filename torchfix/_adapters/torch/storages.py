@@ -4,13 +4,16 @@ A storage here is of the kind that torch's `reduce_storage` gets: typed until 1.
 """
 
 import ctypes
-import io
-import os
 import sys
-from typing import Any, Callable, Optional, Tuple
+import weakref
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Any, Callable, Dict, Optional, Tuple, Union
 
 from ..._base import stdlib
-from ..._channel import files
+from ..._base.protocols import Duplicate
+from ..._base.transfer import Reducers, ReducerTable
+from ..._channel import pickling, room, segments
 
 Storage = Any
 Tensor = Any
@@ -18,43 +21,40 @@ Reduced = Tuple[Callable[..., Any], Tuple[Any, ...]]
 
 torch: Any = sys.modules["torch"]
 reductions: Any = sys.modules["torch.multiprocessing.reductions"]
-_NEEDED = "reduce_storage reduce_tensor rebuild_storage_fd shared_cache"
-_METHODS = "_get_shared_fd _cdata _weak_ref _expired _free_weak_ref"
+_NEEDED = "reduce_storage reduce_tensor rebuild_storage_fd shared_cache storage_from_cache fd_id"
+_METHODS = "_new_shared _get_shared_fd _cdata _weak_ref _new_with_weak_ptr _free_weak_ref"
 _CPU = torch.device("cpu")
+_HAS_BITS = hasattr(torch.Tensor, "is_neg")  # From 1.10, a view can be conjugated or negated.
 BASE: Any = getattr(torch.storage, "_StorageBase", ())
 CLASSES = [
     kind
     for kind in getattr(torch, "_storage_classes", ())
     if issubclass(kind, BASE) and kind.is_cuda is not True  # From 1.12 that is a property.
 ]
+SHARE = "_share_fd_" if CLASSES and hasattr(CLASSES[0], "_share_fd_") else "_share_fd_cpu_"
+# NumPy's code for the elements of each typed storage.
+_CODES = dict(zip("Byte Char Short Int Long Half Float Double Bool".split(), "Bbhilefd?"))
+_wrapped: Dict[int, Callable[[], object]] = {}  # by storage, a weak reference to its memory
+_moved: Dict[object, object] = {}  # by a weak reference to a storage, the memory that it once had
 
 
 def missing() -> Optional[str]:
     """The first name that we need and this torch lacks."""
     if not CLASSES:
         return "_StorageBase"
-    names = [(reductions, name) for name in _NEEDED.split()]
-    names += [(BASE, "_new_shared"), (CLASSES[0], _mapper(CLASSES[0]))]
-    names += [(CLASSES[0], name) for name in _METHODS.split()]
+    names = [(reductions, name) for name in (*_NEEDED.split(), "StorageWeakRef")]
+    names += [(CLASSES[0], name) for name in (*_METHODS.split(), SHARE)]
+    names += [(torch, "empty_strided")]
     return next((name for owner, name in names if not hasattr(owner, name)), None)
-
-
-def _mapper(kind: type) -> str:
-    return "_new_shared_fd" if hasattr(kind, "_new_shared_fd") else "_new_shared_fd_cpu"
 
 
 def is_by_name() -> bool:
     return bool(torch.multiprocessing.get_sharing_strategy() == "file_system")
 
 
-def count_mapped() -> int:
-    """At least as many as the live storages that this process has sent or received."""
-    return len(reductions.shared_cache)
-
-
-def is_cpu(storage: Storage) -> bool:
-    device = getattr(storage, "device", None)
-    return bool(not storage.is_cuda if device is None else device == _CPU)
+@lru_cache(maxsize=None)
+def element_size(kind: type) -> int:
+    return int(kind().element_size())
 
 
 def size_of(storage: Storage) -> int:
@@ -73,54 +73,144 @@ def behind(tensor: Tensor) -> Optional[Storage]:
     return getattr(storage, "_storage", storage)
 
 
-def copy_into(storage: Storage, tensor: Tensor) -> Tensor:
-    """A copy of the tensor that fills this storage, which is of the kind that `behind` gives."""
-    return tensor.new().set_(storage).view(tensor.size()).copy_(tensor)
-
-
-def map_new_file(kind: type, count: int) -> Storage:
-    """A shared storage of that many elements that takes no room in /dev/shm."""
-    with files.memory_file() as file:
-        file.truncate(count * kind().element_size())
-        storage = getattr(kind, _mapper(kind))(file.fileno(), count)
-    os.set_inheritable(descriptor_of(storage), False)  # torch's copy has lost that flag.
-    return storage
-
-
 def descriptor_of(storage: Storage) -> int:
     try:
         return int(storage._get_shared_fd())
-    except RuntimeError:  # A change of the sharing strategy has moved it to a named file.
+    except RuntimeError:  # It is in a file that has a name.
         return -1
 
 
-def copy_to_file(storage: Storage) -> io.FileIO:
-    return files.shared_copy(_memory(storage))
+def identity(storage: Storage) -> Tuple[int, int]:
+    return storage._cdata, storage.data_ptr()
 
 
-def by_descriptor(storage: Storage, descriptor: int) -> Reduced:
-    """Pickle a storage as this file, which has its contents."""
-    arguments = type(storage), stdlib.duplicate(descriptor), storage.size()
-    return reductions.rebuild_storage_fd, arguments
+def memory_of(storage: Storage) -> memoryview:
+    return segments.view(storage.data_ptr(), size_of(storage))
+
+
+def wrap(kind: type, memory: memoryview) -> Storage:
+    """A storage in that memory, which it keeps alive."""
+    code = _CODES.get(kind.__name__.replace("Storage", ""))
+    if code:
+        storage: Storage = behind(torch.from_numpy(sys.modules["numpy"].frombuffer(memory, code)))
+    else:
+        storage = behind(torch.frombuffer(memory, dtype=torch.uint8))
+    # The callback runs no bytecode, in which a Ctrl-C would be lost.
+    _wrapped[storage._cdata] = weakref.ref(memory.obj, partial(_wrapped.pop, storage._cdata))
+    pickling.default = _Forwarding()
+    for reference in filter(reductions.StorageWeakRef.expired, list(_moved)):
+        _moved.pop(reference, None)
+    return storage
+
+
+@lru_cache(maxsize=None)
+def can_wrap(kind: type) -> bool:
+    """Before 1.11 that takes NumPy, and a type that NumPy has."""
+    with suppress(Exception):
+        return type(wrap(kind, memoryview(ctypes.create_string_buffer(8)).cast("B"))) is kind
+    return False
+
+
+# Pickling. Each function that gives a reduction is followed by the one that the receiver calls.
+
+
+class StorageReducers(Reducers):
+    """Has `reduce_storage` called once for each storage in the CPU's memory.
+
+    Old torch makes a new object each time that a tensor is asked for its storage. Pickle would take
+    those for different storages, and so each view would get a copy of its own.
+    """
+
+    def __init__(self) -> None:
+        self.seen: Dict[int, Any] = {}  # for each, the storage or tensor that it first came as
+
+    def add_to(self, table: ReducerTable) -> None:
+        super().add_to(table)
+        ours, torchs = self._reduce, reductions.reduce_storage
+        for kind in CLASSES:
+            if table.get(kind) is torchs:  # Some programs put a reducer of their own there.
+                table[kind] = ours
+
+    def _reduce(self, storage: Storage) -> object:
+        if getattr(storage, "device", _CPU) != _CPU or not storage.size():
+            return reductions.reduce_storage(storage)
+        first = self.seen.setdefault(storage._cdata, storage)
+        return self.reduce_storage(storage) if first is storage else (_storage_in, (first,))
+
+    def reduce_storage(self, storage: Storage) -> object:
+        return int, ()
+
+
+class _Forwarding(StorageReducers):
+    """For the program's own picklers, as when it puts a batch on a queue.
+
+    torch then moves the storage, on the queue's thread. That would free its segment under an array
+    from `numpy()`, or under the model that is reading it. So that stays while the storage does.
+    """
+
+    def _reduce(self, storage: Storage) -> object:
+        reference = _wrapped.get(storage._cdata)
+        if reference and not storage.is_shared():
+            _moved[reductions.StorageWeakRef(storage)] = reference()
+        return reductions.reduce_storage(storage)
+
+
+def _storage_in(first: Any) -> Storage:
+    return behind(first) if isinstance(first, torch.Tensor) else first
+
+
+def reduce_tensor(tensor: Tensor, contents: Union[Storage, bytes]) -> Reduced:
+    """For one that `behind` accepts. torch's own takes three times as long, and drops the bits.
+
+    A tensor that is all of its storage can have that as bytes, which saves half of the rest.
+    """
+    shape = tensor.storage_offset(), tuple(tensor.size()), tensor.stride()
+    bits = (tensor.is_conj(), tensor.is_neg()) if _HAS_BITS else ()
+    return _tensor, (str(tensor.dtype)[len("torch.") :], contents, shape, *bits)
+
+
+def _tensor(dtype: str, contents: Any, shape: Any, conj: bool = False, neg: bool = False) -> Tensor:
+    if type(contents) is bytes:
+        tensor = torch.empty_strided(shape[1], shape[2], dtype=getattr(torch, dtype), device=_CPU)
+        ctypes.memmove(tensor.data_ptr(), contents, len(contents))
+    else:
+        tensor = torch.empty(0, dtype=getattr(torch, dtype), device=_CPU).set_(contents, *shape)
+    tensor = tensor.conj() if conj else tensor
+    return tensor._neg_view() if neg else tensor
 
 
 def by_value(storage: Storage) -> Reduced:
-    return _from_bytes, (type(storage), storage.size(), _memory(storage).tobytes())
+    return _copy, (type(storage), storage.size(), memory_of(storage).tobytes())
 
 
-def private_copy(storage: Storage) -> Storage:
-    return _from_bytes(type(storage), storage.size(), storage.data_ptr())
-
-
-def _from_bytes(kind: type, count: int, source: Any) -> Storage:
+def _copy(kind: type, count: int, source: Any) -> Storage:
     storage = kind(count)
     ctypes.memmove(storage.data_ptr(), source, size_of(storage))
     return storage
 
 
-def _memory(storage: Storage) -> memoryview:
-    # ctypes makes a class for each length, so one huge length serves for all.
-    return memoryview(_Bytes.from_address(storage.data_ptr())).cast("B")[: size_of(storage)]
+def receive(kind: type, memory: memoryview, start: int, size: int, is_alone: bool) -> Storage:
+    """The storage that is in this part of a segment."""
+    if is_alone and can_wrap(kind) and not room.lacks_maps(segments.count_maps()):
+        return wrap(kind, memory[:size])
+    return _copy(kind, size // element_size(kind), segments.address_of(memory) + start)
 
 
-_Bytes = ctypes.c_char * sys.maxsize
+def by_descriptor(storage: Storage, descriptor: int) -> Reduced:
+    """Pickle a storage as this file, which has its contents and may come again."""
+    kind: type = type(storage)
+    rebuild = _map if can_wrap(kind) else reductions.rebuild_storage_fd
+    return rebuild, (kind, stdlib.duplicate(descriptor), storage.size())
+
+
+def _map(kind: type, duplicate: Duplicate, count: int) -> Storage:
+    """As torch's function, this gives one storage for one file. But it keeps no descriptor."""
+    with segments.closing(duplicate.detach()) as descriptor:
+        key, size = ("torchfix", reductions.fd_id(descriptor)), count * element_size(kind)
+        storage = reductions.storage_from_cache(kind, key)
+        if storage is None or storage.is_shared():  # If so, the program has moved it elsewhere.
+            memory = segments.map_file(descriptor, size)
+            storage = receive(kind, memory, 0, size, True)
+            if storage.data_ptr() == segments.address_of(memory):
+                reductions.shared_cache[key] = reductions.StorageWeakRef(storage)
+        return storage

@@ -1,6 +1,5 @@
 """Which of our reducers a loader gets. This is loaded with the first loader that has workers."""
 
-import sys
 from contextlib import suppress
 from functools import lru_cache
 from typing import Optional
@@ -8,30 +7,41 @@ from typing import Optional
 from ..._base import settings, system
 from ..._base.config import Config
 from ..._base.transfer import Reducers, ReducerTable, Transfer
-from . import errors, pickling, sharing, shm_manager, storages
+from ..._channel import framing
+from ..._channel.segments import Pool
+from . import errors, shm_manager, storages
+from .allocator import Allocator, ForMessage
+from .dataset import ForStart
 
 
 @lru_cache(maxsize=None)
+def _missing() -> Optional[str]:
+    name = storages.missing()
+    return name and f"this torch's storages have no {name}"
+
+
 def obstacle() -> Optional[str]:
-    if sys.platform != "linux":
-        return "it needs Linux"
-    missing = storages.missing()
-    return missing and f"this torch's storages have no {missing}"
+    partly = "it needs Linux. Small tensors still travel in their batch's bytes"
+    return _missing() or (None if framing.HAS_DESCRIPTORS else partly)
 
 
 class TorchTransfer(Transfer):
     def __init__(self, config: Config, wrapper: type) -> None:
-        self._config, self._wrapper = config, wrapper if errors.is_stock(wrapper) else None
-        self.may_copy = config.fixes.shared_memory and not obstacle()
-        if config.fixes.shared_memory and sys.platform == "linux" and obstacle():
-            settings.warn_once(f"The fix shared_memory is off: {obstacle()}")
+        self._config = config
+        self._extra: ReducerTable = {wrapper: errors.reduce} if errors.is_stock(wrapper) else {}
+        is_on = config.fixes.shared_memory and not _missing()
+        self._allocator = Allocator(config.size) if is_on else None
+        self.has_segments = is_on and framing.HAS_DESCRIPTORS
+        if config.fixes.shared_memory and not is_on:
+            settings.warn_once(f"The fix shared_memory is off: {_missing()}")
 
     def for_message(self) -> Reducers:
-        tensors = pickling.ForMessage(self._config.size) if self.may_copy else Reducers()
-        return _WithErrors(tensors, self._wrapper) if self._wrapper else tensors
+        ours = ForMessage(self._allocator) if self._allocator else Reducers()
+        ours.extra = self._extra
+        return ours
 
-    def for_start(self) -> Reducers:
-        return pickling.ForStart(self._config.method) if self.may_copy else Reducers()
+    def for_start(self, arguments: object) -> Reducers:
+        return ForStart(self._config, arguments) if self.has_segments else Reducers()
 
     def for_worker(self) -> object:
         """With `file_system` sharing, a spawned worker starts a torch_shm_manager of its own. Once
@@ -43,16 +53,11 @@ class TorchTransfer(Transfer):
         return None
 
     def prepare_worker(self) -> None:
-        if self.may_copy:
-            sharing.allocate_in_worker(self._config.size)
+        if self._allocator:
+            self._allocator.pool = Pool() if self.has_segments else None
+            self._allocator.serve_collate()
         if self._config.layout.name in shm_manager.LAYOUTS:
             shm_manager.guard_making()
 
-
-class _WithErrors(Reducers):
-    def __init__(self, others: Reducers, wrapper: type) -> None:
-        self._others, self._wrapper = others, wrapper
-
-    def add_to(self, table: ReducerTable) -> None:
-        table.setdefault(self._wrapper, errors.reduce)
-        self._others.add_to(table)
+    def give_back(self) -> bool:
+        return bool(self._allocator and self._allocator.pool and self._allocator.pool.give_back())
