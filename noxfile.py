@@ -102,7 +102,7 @@ def add_sessions(row: str) -> None:
     @nox.session(name=f"bench-{row}", python=python, tags=benched, default=False)
     def bench(session: nox.Session) -> None:
         """Run the benchmark. Arguments go to it."""
-        install(session, row)
+        install(session, row, "pillow", "spdl-core==0.8.0; python_version >= '3.10'")
         session.run("python", "benchmarks/run.py", *session.posargs)
 
 

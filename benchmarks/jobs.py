@@ -3,17 +3,15 @@
 import gc
 import os
 import random
-import resource
 import signal
 import statistics
 import sys
 import time
 from collections import deque
-from contextlib import suppress
 from itertools import islice
-from typing import Any, Callable, List
+from typing import Any, List
 
-import torch
+from batches import Made, pair
 
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader, say
@@ -27,92 +25,6 @@ class Constant(Samples):
 
     def __getitem__(self, index: int) -> Any:
         return self.sample
-
-
-def _per_batch(batches: Any, warm_up: int, count: int) -> None:
-    batches = iter(batches)
-    for _ in range(warm_up):
-        next(batches)
-    start = now()
-    for _ in range(count):
-        next(batches)
-    say("value", (now() - start) / count)
-
-
-def _shrink_mount() -> None:
-    """To Docker's default. Stock torch would die of that, so it keeps its room."""
-    if "TORCHFIX_DISABLE" not in os.environ and not parts.mount_shared_memory(64):
-        raise OSError("cannot make a private mount here")
-
-
-def with_small_mount(job: str) -> None:
-    _shrink_mount()
-    globals()[job]()
-
-
-def images(pin: bool = False) -> None:
-    dataset = Constant(torch.rand(3, 224, 224), 10**6)
-    _per_batch(loader(dataset, batch_size=32, pin_memory=pin), 6, 50)
-
-
-def _image() -> Any:
-    return torch.ones(3, 512, 512)
-
-
-def image_lists() -> None:
-    _per_batch(loader(Made(_image), batch_size=24, collate_fn=list), 6, 20)
-
-
-def _first(samples: List[Any]) -> Any:
-    return samples[0]
-
-
-class Made(Samples):
-    """Each sample is made anew, as a real dataset's is."""
-
-    def __init__(self, make: Callable[[], Any]) -> None:
-        self.make, self.size = make, 10**6
-
-    def __getitem__(self, index: int) -> Any:
-        return self.make()
-
-
-def _pair() -> Any:
-    return torch.zeros(16), 1
-
-
-def _tokens() -> Any:
-    return {f"field_{number}": torch.zeros(128, dtype=torch.long) for number in range(8)}
-
-
-def _targets() -> Any:
-    return {name: torch.zeros(5, 4) for name in ("boxes", "labels", "areas")}
-
-
-def _blob() -> Any:
-    return bytes(8 << 20)
-
-
-def two_tensors() -> None:
-    _per_batch(loader(Made(_pair), batch_size=4), 50, 600)
-
-
-def eight_tensors() -> None:
-    _per_batch(loader(Made(_tokens), batch_size=4), 20, 200)
-
-
-def many_tensors(limit: int = 0) -> None:
-    if limit:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
-    _per_batch(loader(Made(_targets), batch_size=32, collate_fn=list), 4, 20)
-
-
-def blobs() -> None:
-    _per_batch(loader(Made(_blob), collate_fn=_first), 6, 30)
-
-
-def strings() -> None:
-    _per_batch(loader(Constant("x", 10**6)), 200, 3000)
 
 
 def calls_without_workers() -> None:
@@ -219,26 +131,6 @@ def loader_descriptors() -> None:
     say("value", _open_descriptors() - before)
 
 
-def receiving_descriptors(tensors: int) -> None:
-    """The fewest free descriptors with which a batch arrives, less its count of tensors."""
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    list(loader(Samples(1)))
-    for spare in range(2 * tensors):
-        batches = iter(loader(Samples(tensors), batch_size=tensors, num_workers=1, collate_fn=list))
-        time.sleep(0.2)
-        room = _open_descriptors() + tensors + spare
-        resource.setrlimit(resource.RLIMIT_NOFILE, (room, limits[1]))
-        try:
-            with suppress(OSError, RuntimeError):
-                next(batches)
-                return say("value", spare)
-        finally:
-            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-            del batches
-            gc.collect()
-            time.sleep(0.2)
-
-
 def _proportional_bytes(pids: List[int]) -> int:
     total = 0
     for pid in pids:
@@ -265,13 +157,8 @@ def _job_bytes(batches: Any, count: int) -> int:
     return shared + _proportional_bytes(pids)
 
 
-def large_batch_memory() -> None:
-    before, dataset = _shared_bytes(), Constant(torch.rand(3, 224, 224), 10**6)
-    say("value", _job_bytes(iter(loader(dataset, batch_size=320)), 6) - before)
-
-
 def long_epoch_memory() -> None:
-    batches = iter(loader(Made(_pair), batch_size=4))
+    batches = iter(loader(Made(pair), batch_size=4))
     usual = _job_bytes(batches, 600)
     say("value", _job_bytes(batches, 5400) - usual)
 

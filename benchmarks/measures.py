@@ -4,9 +4,9 @@ import signal
 import subprocess
 import sys
 import time
-from functools import partial
 from typing import Any, Callable, Dict, List, NamedTuple, Optional
 
+import batches
 import jobs
 import torch
 
@@ -25,6 +25,7 @@ class Measure(NamedTuple):
     ratio: Optional[float] = None  # the target: at most this many times stock,
     extra: Optional[float] = None  # or at most this much more than stock,
     limit: Optional[float] = None  # or at most this much
+    has_peer: bool = False  # whether SPDL runs it too
 
 
 def _within_limit(wait: Callable[[], float]) -> float:
@@ -67,6 +68,24 @@ def _job(function: Any, *args: Any) -> Any:
     return take
 
 
+def _peak(*args: Any) -> Any:
+    def take(launch: Any, env: Dict[str, str]) -> float:
+        before = peak = batches.in_use()
+        with launch(batches.epoch, *args, start_method="fork", **env) as job:
+            while job.status is None:
+                peak = max(peak, batches.in_use())
+                time.sleep(0.002)
+            job.finish()
+        return peak - before
+
+    return take
+
+
+def _batch(name: str, title: str, ratio: float, condition: str = "") -> Measure:
+    take, label = _job(batches.per_batch, name, condition), f"{name}-{condition}".strip("-")
+    return Measure(label, title, take, 9, ratio=ratio, has_peer=not condition)
+
+
 def _held(then: Callable[[Job], float], function: Any, workers: int, work: str) -> Any:
     def take(launch: Any, env: Dict[str, str]) -> float:
         with launch(function, workers, work, start_method="fork", **env) as job:
@@ -88,26 +107,28 @@ def _imports(stock: str, patched: str) -> Any:
 
 def all_measures() -> List[Measure]:
     m, hold, native = Measure, jobs.wait_at_break, "blocked_in_native_code"
-    spare = _job(jobs.receiving_descriptors, 300)
-    small, same = partial(_job, jobs.with_small_mount), "with a 64 MB `/dev/shm`"
     objects = _job(jobs.worker_memory_with_objects)
     found = [
-        m("two", "A batch of 2 small tensors", _job(jobs.two_tensors), 15, ratio=0.6),
-        m("eight", "A tokenizer's 8 tensors", _job(jobs.eight_tensors), 15, ratio=0.5),
-        m("many", "A detector's 96 tensors", _job(jobs.many_tensors), 15, ratio=0.4),
-        m("many-1024", "The same, `ulimit -n 1024`", _job(jobs.many_tensors, 1024), 15, ratio=0.4),
-        m("bytes", "A batch of 8 MB of bytes", _job(jobs.blobs), 15, ratio=1.0),
-        m("strings", "A batch of one tiny string", _job(jobs.strings), 25, ratio=1.0),
-        m("images", "A batch of 32 images", _job(jobs.images), 25, ratio=1.0),
-        m("images-shm", f"32 images, {same}", small("images"), 25, ratio=1.0),
-        m("lists", "A list of 24 large images", _job(jobs.image_lists), 15, ratio=1.0),
-        m("lists-shm", f"That list, {same}", small("image_lists"), 15, ratio=1.0),
+        _batch("two", "A batch of 2 small tensors", 0.25),
+        _batch("eight", "A tokenizer's 8 tensors", 0.16),
+        _batch("many", "A detector's 96 tensors", 0.05),
+        _batch("many", "The same, `ulimit -n 1024`", 0.05, "ulimit"),
+        _batch("images", "32 images of 3 × 224 × 224", 0.33),
+        _batch("images", "The same, 64 MB `/dev/shm`", 0.33, "shm"),
+        _batch("stack", "The same, by `torch.stack`", 0.4),
+        _batch("lists", "A list of 8 images of 5 to 7 MB", 0.33),
+        _batch("arrays", "A list of 8 arrays of 3 MB", 0.25),
+        _batch("crowd", "A list of 64 images of 0.6 MB", 1.0),
+        _batch("bytes", "A batch of 8 MB of bytes", 1.0),
+        _batch("strings", "A batch of one tiny string", 1.0),
+        _batch("jpeg", "32 JPEG files, decoded and cropped", 1.0),
         m("first-2", "First batch, 2 workers", _job(jobs.first_batch, 2), 25, ratio=1.05),
         m("first-8", "First batch, 8 workers", _job(jobs.first_batch, 8), 15, ratio=1.05),
         m("held", "Descriptors, 8 workers", _job(jobs.loader_descriptors), 1, "", limit=40),
-        m("spare", "Descriptors beyond 300 tensors'", spare, 1, "", extra=0),
-        m("big", "Memory, batches of 320 images", _job(jobs.large_batch_memory), 3, "B", 1.01),
-        m("big-shm", f"That memory, {same}", small("large_batch_memory"), 3, "B", 1.01),
+        m("peak", "Peak memory, 256 images", _peak("fresh", 256, 0), 3, "B", 1.1),
+        m("peak-slow", "The same, steps of 0.2 s", _peak("fresh", 256, 0.2), 3, "B", 1.1),
+        m("peak-lists", "Peak memory, lists of 12 images", _peak("lists", 12, 0), 3, "B", 1.1),
+        m("peak-lists-slow", "The same, steps of 0.1 s", _peak("lists", 12, 0.1), 3, "B", 1.1),
         m(
             "long",
             "Growth from 600 to 6,000 batches",
@@ -121,7 +142,7 @@ def all_measures() -> List[Measure]:
         m("cut", "A pass cut short by `break`", _job(jobs.cut_short), 3, ratio=0.7),
     ]
     if torch.cuda.is_available():
-        found.insert(7, m("pinned", "The same, pinned", _job(jobs.images, True), 25, ratio=1.0))
+        found.insert(5, _batch("images", "The same, pinned", 1.0, "pinned"))
     for work, state, rounds in (("quick", "idle", 15), (native, "stuck", 3)):
         take = _held(_break, hold, 8, work)
         found.append(m(f"break-{state}", f"Wait at `break`, 8 {state}", take, rounds, ratio=1.0))

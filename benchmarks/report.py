@@ -12,7 +12,8 @@ from tools.pages import with_generated
 ROOT = Path(__file__).resolve().parents[1]
 RUNS = ROOT / "build" / "benchmark"  # the latest run on each torch
 HEADER = (
-    "| Measure | Stock | torchfix | Ratio | Control | Target | |\n|---|--:|--:|---|---|---|---|"
+    "| Measure | Stock | torchfix | Ratio | SPDL | Control | Target | |\n"
+    "|---|--:|--:|---|---|---|---|---|"
 )
 Interval = Tuple[float, float, float]
 
@@ -20,9 +21,8 @@ Interval = Tuple[float, float, float]
 def ratio(result: Dict[str, Any], side: str) -> Optional[Interval]:
     """The median of the rounds' ratios to stock, between the ends of its 95 % interval."""
     values = [*result["stock"], *result[side]]
-    if not (result["unit"] == "s" or result["ratio"] or result["extra"]) or not all(
-        1e-5 < v < math.inf for v in values
-    ):
+    is_compared = result["unit"] == "s" or result["ratio"] or result["extra"]
+    if not (result[side] and is_compared and all(1e-5 < v < math.inf for v in values)):
         return None
     ratios = [ours / stock for ours, stock in zip(result[side], result["stock"])]
     rng = random.Random(0)
@@ -63,7 +63,7 @@ def _judge(result: Dict[str, Any]) -> Tuple[str, str]:
 
 def row(result: Dict[str, Any]) -> str:
     cells = [result["title"], *(_amount(median(result[s]), result) for s in ("stock", "patched"))]
-    for interval in (ratio(result, "patched"), ratio(result, "control")):
+    for interval in (ratio(result, side) for side in ("patched", "spdl", "control")):
         form = "{1:.2f} ({0:.2f}–{2:.2f})" if len(result["stock"]) > 1 else "{1:.2f}"
         cells.append(form.format(*interval) if interval else "")
     return f"| {' | '.join([*cells, *_judge(result)])} |"

@@ -5,8 +5,10 @@ import json
 import os
 import platform
 from contextlib import closing
+from importlib.util import find_spec
 from typing import Any, Dict, List
 
+import batches
 import measures
 import report
 import torch
@@ -14,14 +16,16 @@ import torch
 from torchfix._doctor.harness import Launcher, launcher
 
 STOCK = {"TORCHFIX_DISABLE": "1"}
-SIDES = {"stock": STOCK, "patched": {}, "control": STOCK}
+SIDES = {"stock": STOCK, "patched": {}, "control": STOCK, "spdl": {**STOCK, batches.PEER: "1"}}
 
 
 def run(measure: measures.Measure, launch: Launcher, rounds: int) -> Dict[str, Any]:
+    has_peer = measure.has_peer and find_spec("spdl") is not None
+    names = [side for side in SIDES if side != "spdl" or has_peer]
     values: Dict[str, List[float]] = {side: [] for side in SIDES}
-    names = list(SIDES)
-    for number in range(rounds):
-        for side in names[number % 3 :] + names[: number % 3]:  # no side always goes first
+    for _ in range(rounds):
+        names = [*names[1:], names[0]]  # No side always goes first.
+        for side in names:
             if side == "patched" or measures.ENDLESS not in values["stock"]:
                 values[side].append(measure.take(launch, SIDES[side]))
     facts = {name: value for name, value in measure._asdict().items() if name != "take"}

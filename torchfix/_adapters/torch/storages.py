@@ -23,7 +23,7 @@ torch: Any = sys.modules["torch"]
 reductions: Any = sys.modules["torch.multiprocessing.reductions"]
 _NEEDED = "reduce_storage reduce_tensor rebuild_storage_fd shared_cache storage_from_cache fd_id"
 _METHODS = "_new_shared _get_shared_fd _cdata _weak_ref _new_with_weak_ptr _free_weak_ref"
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
 _HAS_BITS = hasattr(torch.Tensor, "is_neg")  # From 1.10, a view can be conjugated or negated.
 BASE: Any = getattr(torch.storage, "_StorageBase", ())
 CLASSES = [
@@ -63,7 +63,7 @@ def size_of(storage: Storage) -> int:
 
 def behind(tensor: Tensor) -> Optional[Storage]:
     """The storage of a dense tensor in the CPU's memory that is no more than its values."""
-    if tensor.requires_grad or tensor.layout is not torch.strided or tensor.device != _CPU:
+    if tensor.requires_grad or tensor.layout is not torch.strided or tensor.device != CPU:
         return None
     if getattr(tensor, "is_quantized", False) or getattr(tensor, "is_nested", False):
         return None
@@ -132,7 +132,7 @@ class StorageReducers(Reducers):
                 table[kind] = ours
 
     def _reduce(self, storage: Storage) -> object:
-        if getattr(storage, "device", _CPU) != _CPU or not storage.size():
+        if getattr(storage, "device", CPU) != CPU or not storage.size():
             return reductions.reduce_storage(storage)
         first = self.seen.setdefault(storage._cdata, storage)
         return self.reduce_storage(storage) if first is storage else (_storage_in, (first,))
@@ -171,10 +171,10 @@ def reduce_tensor(tensor: Tensor, contents: Union[Storage, bytes]) -> Reduced:
 
 def _tensor(dtype: str, contents: Any, shape: Any, conj: bool = False, neg: bool = False) -> Tensor:
     if type(contents) is bytes:
-        tensor = torch.empty_strided(shape[1], shape[2], dtype=getattr(torch, dtype), device=_CPU)
+        tensor = torch.empty_strided(shape[1], shape[2], dtype=getattr(torch, dtype), device=CPU)
         ctypes.memmove(tensor.data_ptr(), contents, len(contents))
     else:
-        tensor = torch.empty(0, dtype=getattr(torch, dtype), device=_CPU).set_(contents, *shape)
+        tensor = torch.empty(0, dtype=getattr(torch, dtype), device=CPU).set_(contents, *shape)
     tensor = tensor.conj() if conj else tensor
     return tensor._neg_view() if neg else tensor
 
