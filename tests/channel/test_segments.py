@@ -262,9 +262,9 @@ def views(size):
     made += [table, table.half()[1], table.byte(), table.char(), table > 9, table.long().t()]
     if hasattr(torch, "bfloat16"):
         made.append(table.to(torch.bfloat16))
-    if hasattr(table, "is_conj"):
+    if hasattr(torch, "complex"):
         number = torch.complex(table, table + 1)
-        made += [number.conj(), number[1].conj(), number.conj().imag]
+        made += [number.conj(), number[1].conj(), number.conj().imag, number.real]
     return made
 
 

@@ -135,7 +135,9 @@ class StorageReducers(Reducers):
         if getattr(storage, "device", CPU) != CPU or not storage.size():
             return reductions.reduce_storage(storage)
         first = self.seen.setdefault(storage._cdata, storage)
-        return self.reduce_storage(storage) if first is storage else (_storage_in, (first,))
+        if first is storage:
+            return self.reduce_storage(storage)
+        return _storage_in, (first, type(storage))
 
     def reduce_storage(self, storage: Storage) -> object:
         return int, ()
@@ -155,8 +157,10 @@ class _Forwarding(StorageReducers):
         return reductions.reduce_storage(storage)
 
 
-def _storage_in(first: Any) -> Storage:
-    return behind(first) if isinstance(first, torch.Tensor) else first
+def _storage_in(first: Any, kind: Any) -> Storage:
+    """Until 1.10, a complex tensor and its real part have one storage, but as two classes."""
+    reference = reductions.StorageWeakRef(behind(first) if torch.is_tensor(first) else first)
+    return kind._new_with_weak_ptr(reference.cdata)
 
 
 def reduce_tensor(tensor: Tensor, contents: Union[Storage, bytes]) -> Reduced:
