@@ -203,7 +203,8 @@ class Offsets(torch.utils.data.IterableDataset):
     """Its state is its own array, which it goes on changing."""
 
     def __init__(self, broken=None):
-        self.offset, self.broken = numpy.zeros(1, int), broken
+        # torchdata would take an array of one element for unchanged, as it equals itself.
+        self.offset, self.broken = numpy.zeros(2, int), broken
 
     def state_dict(self):
         return {"offset": self.offset}
