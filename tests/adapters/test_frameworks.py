@@ -26,13 +26,14 @@ from support import (
     fix,
     indices,
     job,
+    said,
     take,
     until,
 )
 
 import torchfix
 from torchfix._doctor.harness import is_running
-from torchfix._doctor.parts import Samples, loader
+from torchfix._doctor.parts import Samples, loader, say
 
 pytestmark = pytest.mark.frameworks
 SCRIPTS = Path(__file__).with_name("framework_scripts.py")
@@ -216,6 +217,7 @@ class Offsets(torch.utils.data.IterableDataset):
         while self.offset[0] < 20:
             self.offset += 1
             index = 2 * int(self.offset[0] - 1) + torch.utils.data.get_worker_info().id
+            say("loaded")
             # The bytes fill the socket, so that the next batch's write has to wait.
             yield index, threading.Lock() if index == self.broken else bytes(1 << 20)
 
@@ -223,8 +225,10 @@ class Offsets(torch.utils.data.IterableDataset):
 @fix("1")
 @job(START)
 def test_a_stateful_loaders_checkpoint_counts_only_what_was_handed_out():
-    before, after = stateful(Offsets(), batch_size=None), stateful(Offsets(), batch_size=None)
-    seen = [index for index, _ in itertools.islice(before, 12)]
+    before, after = (stateful(Offsets(), batch_size=None, prefetch_factor=4) for _ in range(2))
+    batches = iter(before)
+    until(lambda: said("loaded") == 8)
+    seen = [next(batches)[0] for _ in range(4)]
     after.load_state_dict(before.state_dict())
     assert seen + [index for index, _ in after] == list(range(40))
 

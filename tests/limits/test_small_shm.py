@@ -7,11 +7,12 @@ import platform
 import shutil
 import struct
 import sys
+import time
 
 import numpy
 import pytest
 import torch
-from support import RELEASE, Calls, file_of, first, fix, job, linux, results, small_shm
+from support import RELEASE, Calls, fcntl, file_of, first, fix, job, linux, results, small_shm
 
 import torchfix
 from torchfix._doctor import parts
@@ -156,6 +157,22 @@ def test_workers_that_each_see_room_do_not_overfill_the_mount_together():
     # Each worker's first batch is taken for a table, and goes to the mount if it fits.
     kept = list(loader(Calls(24, medium), collate_fn=first, num_workers=8))
     assert [float(each[-1]) for each in kept] == list(range(24))
+
+
+@job(start_method="fork")
+def test_a_table_that_fits_is_shared_once_although_another_process_has_its_turn():
+    small_shm(64)
+    table, folder = medium(1), os.open("/dev/shm", os.O_RDONLY)
+    fcntl.flock(folder, fcntl.LOCK_EX)
+
+    def ends_the_turn(seconds, sleep=time.sleep):
+        fcntl.flock(folder, fcntl.LOCK_UN)
+        sleep(seconds)
+
+    kept = results(
+        lambda _: table, 3, worker_init_fn=lambda _: setattr(time, "sleep", ends_the_turn)
+    )
+    assert len({each.data_ptr() for each in kept}) == 1
 
 
 @fix("shared_memory")

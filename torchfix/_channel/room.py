@@ -1,6 +1,7 @@
 """How much room this process has for shared tensors: descriptors, memory maps and /dev/shm."""
 
 import os
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
 from typing import Iterator
@@ -54,18 +55,30 @@ def claim_on_mount(size: int, workers: int) -> Iterator[bool]:
 
     That has to be known beforehand, as old torch dies of SIGBUS on a full mount. Unless there is
     room for each worker of 16 such loaders, processes take turns, or each would count the same free
-    bytes. None waits for its turn, because the one that has it may be stopped.
+    bytes. Each waits only a second for its turn, because the one that has it may be stopped.
     """
     with ExitStack() as stack:
         may = 16 * workers * size <= free_on_mount() - _SEMAPHORES
-        if not may:
-            import fcntl  # Windows lacks it.
-
+        if not may and _fits(size):
             with suppress(OSError):
-                folder = os.open(MOUNT, os.O_RDONLY)
-                stack.callback(os.close, folder)
-                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                stack.callback(fcntl.flock, folder, fcntl.LOCK_UN)  # A fork may have a copy.
-                # The last quarter is for those that see plenty meanwhile.
-                may = size <= (free_on_mount() - _SEMAPHORES) * (1 - QUARTER)
+                may = _take_turn(stack) and _fits(size)
         yield may
+
+
+def _take_turn(stack: ExitStack) -> bool:
+    import fcntl  # Windows lacks it.
+
+    folder = os.open(MOUNT, os.O_RDONLY)
+    stack.callback(os.close, folder)
+    for _ in range(100):
+        with suppress(BlockingIOError):
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.callback(fcntl.flock, folder, fcntl.LOCK_UN)  # A fork may have a copy.
+            return True
+        time.sleep(0.01)
+    return False
+
+
+def _fits(size: int) -> bool:
+    """The last quarter is for those that see plenty meanwhile."""
+    return size <= (free_on_mount() - _SEMAPHORES) * (1 - QUARTER)
