@@ -118,6 +118,18 @@ def large(value, size=LARGE):
     return torch.full((size,), float(value))
 
 
+class Large(Samples):
+    """Its batches travel in segments."""
+
+    def __getitem__(self, index):
+        return large(super().__getitem__(index)[0])
+
+
+def share_first(samples):
+    """A collate function whose batch travels in torch's own shared memory."""
+    return samples[0].share_memory_()
+
+
 def file_of(thing):
     """The device, inode and name of the file that is mapped under a tensor or an array."""
     address = thing.data_ptr() if torch.is_tensor(thing) else thing.ctypes.data

@@ -20,6 +20,7 @@ from support import (
     LONG_GRACE,
     PROMPT,
     Calls,
+    Iterable,
     all_gone,
     ctrl_c,
     events,
@@ -200,7 +201,7 @@ def test_a_stateful_loader_raises_an_unpicklable_batch_in_its_turn():
     assert list(batches) == [4, 5]
 
 
-class Offsets(torch.utils.data.IterableDataset):
+class Offsets(Iterable):
     """Its state is its own array, which it goes on changing."""
 
     def __init__(self, broken=None):

@@ -17,6 +17,7 @@ from support import (
     PROMPT,
     RELEASE,
     Iterable,
+    Large,
     Stream,
     all_gone,
     fix,
@@ -73,7 +74,7 @@ def interrupt_at_new_line(action, done):
 
 def trial(phase, options, done):
     signal.alarm(60)  # One trial that hangs ends the job, long before the limit for all of them.
-    batches, held, seen = loader(Samples(7), worker_init_fn=None, **options), [], []
+    batches, held, seen = loader(Large(7), worker_init_fn=None, **options), [], []
 
     def step():
         seen.extend(itertools.islice(held[0], 1))  # next(), with no gap after it

@@ -20,6 +20,7 @@ from support import (
     LONG,
     LONG_GRACE,
     PROMPT,
+    Large,
     Stream,
     all_gone,
     allow,
@@ -38,7 +39,9 @@ from support import (
     posix,
     queue_of,
     said,
+    segments_of,
     share_by_file,
+    share_first,
     share_one_tensor,
     signal_job,
     signal_main,
@@ -330,7 +333,7 @@ def test_mxnet_13126_in_torch_break_at_once_is_quiet():
 
 def usage():
     all_gone()
-    return sorted(os.listdir("/proc/self/fd")), sorted(os.listdir("."))
+    return sorted(os.listdir("/proc/self/fd")), sorted(os.listdir(".")), segments_of(os.getpid())
 
 
 @linux("/proc")
@@ -342,7 +345,8 @@ def test_mxnet_13537_in_torch_many_loaders_leak_nothing(kind):
         options = {"batch_size": 20000 if kind == "long_tasks" else 2}
         if kind == "pinned":
             options.update(pin_memory=True, persistent_workers=True)
-        batches = iter(loader(range(10**5), num_workers=3, **options))
+        dataset = range(10**5) if kind == "long_tasks" else Large()
+        batches = iter(loader(dataset, num_workers=3, **options))
         next(batches)
         os.environ["TORCHFIX_GRACE_SECONDS"] = "0"
         stuck = said("busy") + 1
@@ -368,7 +372,8 @@ def test_break_leaves_no_file_in_shared_memory(launch, can_share_by_file):
 
 def break_while_sharing_by_file():
     torch.multiprocessing.set_sharing_strategy("file_system")
-    batches = iter(loader(Samples(work=gated(), first=5), worker_init_fn=share_by_file))
+    options = {"worker_init_fn": share_by_file, "collate_fn": share_first}
+    batches = iter(loader(Samples(work=gated(), first=5), **options))
     patterns = [f"/dev/shm/torch_{worker.pid}_*" for worker in workers_of(batches)]
     take(batches, 3)
     until(lambda: said("busy") == 2)
@@ -381,8 +386,9 @@ def break_while_sharing_by_file():
 
 def break_under_spawn():
     share_one_tensor()
+    options = {"worker_init_fn": share_by_file, "collate_fn": share_first, "num_workers": 1}
     for _ in range(2):
-        KEPT.append(iter(loader(Samples(1), worker_init_fn=share_by_file, num_workers=1)))
+        KEPT.append(iter(loader(Samples(1), **options)))
         until(lambda: not queue_of(KEPT[0]).empty())
         KEPT.clear()
         say("held", descriptors(), len(glob.glob(f"/dev/shm/torch_{os.getpid()}_*")))
