@@ -196,6 +196,23 @@ def test_an_array_stays_right_when_its_batch_goes_on_a_queue():
     assert [set(array[0]) for array in arrays] == [{0}, {2}, {4}, {6}, {8}]
 
 
+class Rows(Samples):
+    def __init__(self, batch):
+        self.size, self.batch, self.array = 2, batch, batch.numpy()
+
+    def __getitem__(self, index):
+        return self.batch[index], float(self.array.sum())
+
+
+@job(start_method="fork")
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_an_array_stays_right_when_its_batch_is_another_loaders_dataset(method):
+    dataset = Rows(*batches_of("collated", 1))
+    os.environ["TORCHFIX_START_METHOD"] = method
+    assert [total for _, total in loader(dataset, collate_fn=first, num_workers=1)] == [LARGE] * 2
+    assert "memfd" in file_of(dataset.array)[-1] and dataset.array.sum() == LARGE
+
+
 def collates_in_a_child(index):
     parts.warnings.simplefilter("ignore")
     mine = collate([large(index)])

@@ -69,7 +69,7 @@ class Allocator:
             return False
         with room.claim_on_mount(storages.size_of(storage), self._workers) as has_room:
             if has_room:
-                getattr(storage, storages.SHARE)()
+                getattr(storages.about_to_move(storage), storages.SHARE)()
                 _mark(_SHARED, storage)
                 self._shared += 1
         return has_room

@@ -45,7 +45,7 @@ class ForStart(storages.StorageReducers):
             _warn("are too many to pass to a new process", "Hold them in fewer, larger tensors")
             return storages.by_value(storage)
         if is_on_mount:
-            return reductions.reduce_storage(storage)
+            return reductions.reduce_storage(storages.about_to_move(storage))
         _warn("do not fit in /dev/shm", "Enlarge it (Docker: --shm-size)")
         self._copies[storage._cdata] = files.shared_file()
         files.write_at(self._copies[storage._cdata], 0, storages.memory_of(storage))

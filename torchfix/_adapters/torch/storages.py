@@ -103,6 +103,16 @@ def wrap(kind: type, memory: memoryview) -> Storage:
     return storage
 
 
+def about_to_move(storage: Storage) -> Storage:
+    """To share a batch, torch moves it, which it need not on stock. That would free its segment
+    under an array from `numpy()`, or under a model on another thread. So we keep that memory for
+    as long as the storage lives."""
+    reference = _wrapped.get(storage._cdata)
+    if reference and not storage.is_shared():
+        _moved[reductions.StorageWeakRef(storage)] = reference()
+    return storage
+
+
 @lru_cache(maxsize=None)
 def can_wrap(kind: type) -> bool:
     """Before 1.11 that takes NumPy, and a type that NumPy has."""
@@ -111,7 +121,7 @@ def can_wrap(kind: type) -> bool:
     return False
 
 
-# Pickling. Each function that gives a reduction is followed by the one that the receiver calls.
+# Pickling, and the functions that the receiver calls.
 
 
 class StorageReducers(Reducers):
@@ -144,17 +154,10 @@ class StorageReducers(Reducers):
 
 
 class _Forwarding(StorageReducers):
-    """For the program's own picklers, as when it puts a batch on a queue.
-
-    torch then moves the storage, on the queue's thread. That would free its segment under an array
-    from `numpy()`, or under the model that is reading it. So that stays while the storage does.
-    """
+    """For the program's own picklers, as when it puts a batch on a queue."""
 
     def _reduce(self, storage: Storage) -> object:
-        reference = _wrapped.get(storage._cdata)
-        if reference and not storage.is_shared():
-            _moved[reductions.StorageWeakRef(storage)] = reference()
-        return reductions.reduce_storage(storage)
+        return reductions.reduce_storage(about_to_move(storage))
 
 
 def _storage_in(first: Any, kind: Any) -> Storage:
