@@ -55,7 +55,7 @@ def _large_image(index: int) -> Any:
 
 
 def _write_photos() -> None:
-    """Noise at a tenth of the size gives files of about 80 KB, as ImageNet's are."""
+    """Enlarged noise is smooth, as a photograph is."""
     rng = numpy.random.RandomState(0)
     for number in range(_PHOTOS):
         noise = Image.fromarray(rng.randint(0, 256, (38, 50, 3), "uint8"))

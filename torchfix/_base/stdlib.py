@@ -85,12 +85,14 @@ def current_thread() -> Optional[threading.Thread]:
 def dumps(message: object, is_in_band: Optional[Callable[[Any], bool]] = None) -> memoryview:
     """From Python 3.8, that function can keep a buffer out of the pickle (PEP 574)."""
     # It is looked up where a queue looks for it, because programs put dill or cloudpickle there.
-    pickler, file = _mp.queues._ForkingPickler, io.BytesIO()
-    homes = {getattr(each, "__module__", "") for each in (pickler, pickler.dumps)}
-    if not is_in_band or homes != {"multiprocessing.reduction"} or sys.version_info < (3, 8):
-        return pickler.dumps(message)  # type: ignore[no-any-return]
-    pickler(file, 5, True, is_in_band).dump(message)
-    return file.getbuffer()
+    pickler = _mp.queues._ForkingPickler
+    if is_in_band and sys.version_info >= (3, 8):
+        homes = {getattr(each, "__module__", "") for each in (pickler, pickler.dumps)}
+        if homes == {"multiprocessing.reduction"}:
+            file = io.BytesIO()
+            pickler(file, 5, True, is_in_band).dump(message)
+            return file.getbuffer()
+    return pickler.dumps(message)  # type: ignore[no-any-return]
 
 
 def loads(data: object) -> object:

@@ -79,10 +79,8 @@ class Allocator:
         original, pid = storages.BASE._new_shared.__func__, os.getpid()
 
         def new_shared(cls: Any, count: int, **options: Any) -> Storage:
-            if cls not in storages.CLASSES or options.get("device", "cpu") not in (
-                storages.CPU,
-                "cpu",
-            ):
+            is_cpu = options.get("device", "cpu") in (storages.CPU, "cpu")
+            if cls not in storages.CLASSES or not is_cpu:
                 return original(cls, count, **options)
             size = count * storages.element_size(cls)
             if size > SMALL and not (self.pool and os.getpid() == pid):  # A fork has no pool.
