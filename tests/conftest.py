@@ -30,6 +30,7 @@ collect_ignore = [
 def pytest_addoption(parser):
     parser.addoption("--start-method", default=START_METHOD, help="for tests that name none")
     parser.addoption("--storm-trials", type=int, default=4, help="for each mode")
+    parser.addoption("--storm-kills", type=int, default=40, help="in the storm of kills")
     parser.addoption("--storm-seed", type=int, default=0)
     parser.addoption(
         "--without-fixes",

@@ -18,7 +18,7 @@ import pytest
 import torch
 
 from torchfix._doctor import parts
-from torchfix._doctor.harness import TICK, Job, is_running
+from torchfix._doctor.harness import KILL, TICK, Job, is_running
 from torchfix._doctor.parts import Samples, index_of, loader, say
 
 if os.name == "posix":
@@ -258,6 +258,30 @@ def _gated(gate, index):
 def gated(gate="go"):
     """Work that lasts until a file exists."""
     return functools.partial(_gated, gate)
+
+
+def _dies_at(targets, times, index):
+    if index in targets and said(f"died{index}") < times:
+        say(f"died{index}")
+        os.kill(os.getpid(), KILL)
+
+
+def dies_at(*targets, times=1):
+    """Work that kills its worker at each of these samples, the first so many times."""
+    return functools.partial(_dies_at, targets, times)
+
+
+def skipping_errors(batches):
+    """The indices and the errors' texts of a loop that skips each batch that fails."""
+    iterator, seen, errors = iter(batches), [], []
+    while len(errors) < 50:
+        try:
+            seen.append(index_of(next(iterator)))
+        except StopIteration:
+            return seen, errors
+        except RuntimeError as error:
+            errors.append(str(error))
+    raise AssertionError(f"the loop does not end: {errors[-1]}")
 
 
 def allow(gate="go"):

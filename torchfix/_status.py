@@ -51,6 +51,7 @@ def collect() -> Status:
             else current.grace,
             "TORCHFIX_STALL_SECONDS": current.stall,
             "TORCHFIX_TIMEOUT_SECONDS": current.timeout or None,
+            "TORCHFIX_RETRIES": current.retries,
             "TORCHFIX_START_METHOD": current.start_method,
             "TORCHFIX_LOG_FILE": current.log_file,
         },

@@ -71,6 +71,38 @@ def lightning(work):
         say("steps", trainer.global_step)
 
 
+def lightning_epochs():
+    from lightning import LightningModule, Trainer
+
+    class Module(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(4))
+
+        def configure_optimizers(self):
+            return torch.optim.Adam([self.weight])
+
+        def training_step(self, batch):
+            say("batch", parts.index_of(batch))
+            step(self.global_step + 1)
+            return (batch * self.weight).sum()
+
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    batches = loader(Samples(20), persistent_workers=True)
+    Trainer(accelerator="cpu", max_epochs=2, **quiet).fit(Module(), batches)
+
+
+def ranks_epoch():
+    torch.distributed.init_process_group("gloo")
+    model, dataset = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1)), Samples(40)
+    batches = loader(dataset, sampler=torch.utils.data.DistributedSampler(dataset))
+    for number, batch in enumerate(batches, 1):
+        say("batch", parts.index_of(batch))
+        step(number)
+        model(batch).sum().backward()
+    torch.distributed.destroy_process_group()
+
+
 def hugging_face():
     from transformers import Trainer, TrainerCallback, TrainingArguments
 

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import logging
 import os
 import pdb
 import signal
@@ -16,29 +17,38 @@ import numpy
 import pytest
 import torch
 from support import (
+    KILLED,
     LOGGED,
     LONG_GRACE,
     PROMPT,
     Calls,
     Iterable,
+    Stream,
     all_gone,
     ctrl_c,
+    dies_at,
     events,
     fix,
     indices,
     job,
     said,
+    skipping_errors,
     take,
     until,
 )
 
 import torchfix
 from torchfix._doctor.harness import is_running
-from torchfix._doctor.parts import Samples, loader, say
+from torchfix._doctor.parts import Samples, index_of, loader, say
 
 pytestmark = pytest.mark.frameworks
 SCRIPTS = Path(__file__).with_name("framework_scripts.py")
 START = 180  # seconds: these import a lot
+RETRY = {"TORCHFIX_RETRIES": "1", **LOGGED}
+TORCHRUN = (
+    *(sys.executable, "-m", "_torchfix_entry", "run"),
+    *("torchrun", "--standalone", "--nproc-per-node=2", "--local-addr=127.0.0.1"),
+)
 
 
 def preempt(job):
@@ -83,15 +93,35 @@ def test_hugging_face_saves_on_sigterm(execute):
 
 @fix("worker")
 def test_both_ranks_under_torchrun_finish_their_step(execute):
-    torchrun = ("torchrun", "--standalone", "--nproc-per-node=2", "--local-addr=127.0.0.1")
-    command = (sys.executable, "-m", "_torchfix_entry", "run", *torchrun, SCRIPTS, "rank")
-    job = execute(*command, GLOO_SOCKET_IFNAME="lo")
+    job = execute(*TORCHRUN, SCRIPTS, "rank", GLOO_SOCKET_IFNAME="lo")
     job.wait_for("ready", 2, limit=START)
     os.kill(job.pid, signal.SIGTERM)
     job.until(lambda: job.stderr.count("closing signal SIGTERM") == 2, "signal to the ranks")
     job.allow()
     job.finish([1], tracebacks=1)  # the launcher's own
     assert job.said("steps") == ["3 8", "3 8"]
+
+
+def finish_after_a_kill(job, ranks):
+    job.wait_for("ready", ranks, limit=START)
+    os.kill(job.workers[0], signal.SIGKILL)
+    job.allow()
+    job.finish(limit=START)
+    assert [event["event"] for event in events(job.folder)] == ["worker_death", "worker_replaced"]
+    assert job.stderr.count("Its replacement has pid") == 1
+    return [int(index) for index in job.said("batch")]
+
+
+@fix("dead_worker")
+def test_lightning_finishes_after_a_worker_is_killed(execute):
+    job = execute(sys.executable, SCRIPTS, "lightning_epochs", **RETRY)
+    assert finish_after_a_kill(job, 1) == list(range(20)) * 2
+
+
+@fix("dead_worker")
+def test_two_ranks_under_torchrun_finish_after_a_worker_is_killed(execute):
+    job = execute(*TORCHRUN, SCRIPTS, "ranks_epoch", GLOO_SOCKET_IFNAME="lo", **RETRY)
+    assert sorted(finish_after_a_kill(job, 2)) == list(range(40))
 
 
 @fix("worker")
@@ -162,6 +192,7 @@ def stateful(dataset, **options):
     from torchdata.stateful_dataloader import StatefulDataLoader
 
     warnings.simplefilter("ignore")  # torchdata calls what torch has deprecated
+    logging.getLogger("torchfix").addHandler(logging.NullHandler())
     return StatefulDataLoader(dataset, num_workers=2, **options)
 
 
@@ -246,6 +277,100 @@ def test_a_stateful_loader_ends_when_a_state_is_lost_and_its_checkpoint_stays_ri
         next(batches)
     after.load_state_dict(before.state_dict())
     assert seen + [index for index, _ in after] == list(range(40))
+
+
+def checkpoints_of(source):
+    """After each batch or error of one epoch: the batches so far, and the checkpoint if any."""
+    batches, seen = iter(source), []
+    while True:
+        try:
+            seen.append(index_of(next(batches)))
+        except StopIteration:
+            return
+        except RuntimeError as error:
+            assert KILLED in str(error)
+            say("error")
+        try:
+            yield seen[:], source.state_dict()
+        except RuntimeError as error:
+            assert "has gone on without a dead worker" in str(error)
+            yield seen[:], None
+
+
+def resumed(source, checkpoint):
+    source.load_state_dict(checkpoint)
+    return indices(source)
+
+
+@fix("dead_worker")
+@job(START)
+@pytest.mark.parametrize("retries, every", [(1, 1), (1, 3), (0, 1), (0, 3), (0, 4)])
+def test_each_checkpoint_of_a_stateful_loader_is_right_around_a_replacement(retries, every):
+    os.environ["TORCHFIX_RETRIES"] = str(retries)
+    make = lambda: stateful(Samples(12, dies_at(5)), snapshot_every_n_steps=every)  # noqa: E731
+    steps = list(checkpoints_of(make()))
+    assert steps[-1][0] == [index for index in range(12) if retries or index != 5]
+    assert said("error") == (not retries)
+    for seen, checkpoint in steps:
+        assert resumed(make(), checkpoint) == list(range(max(seen, default=-1) + 1, 12))
+
+
+def dies_in_its_first_start(worker_id):
+    dies_at(1)(worker_id)
+
+
+@fix("dead_worker")
+@job(START, **RETRY)
+def test_a_stateful_loader_replaces_a_worker_that_its_constructor_waits_for():
+    source = stateful(Samples(6), worker_init_fn=dies_in_its_first_start, persistent_workers=True)
+    assert indices(source) == indices(source) == list(range(6)) and said("died1") == 1
+
+
+class Counting(Samples):
+    """A map dataset whose samples depend on its state."""
+
+    count = 0
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+@fix("dead_worker")
+@job(START, **RETRY)
+def test_a_worker_with_a_state_is_not_replaced():
+    seen, (error,) = skipping_errors(stateful(Counting(12, dies_at(3))))
+    assert "is not replaced" in error and seen[:3] == [0, 1, 2] and seen[-1] == 11
+
+
+class Resumable(Stream):
+    done = 0
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+    def __iter__(self):
+        for sample in itertools.islice(super().__iter__(), self.done, None):
+            self.done += 1
+            yield sample
+
+
+@fix("dead_worker")
+@job(START, **RETRY)
+@pytest.mark.parametrize("kind, every", [("Resumable", 1), ("Resumable", 2), ("Stream", 1)])
+def test_a_stream_that_has_lost_a_worker_gives_a_right_checkpoint_or_none(kind, every):
+    logging.disable()  # torchdata warns of a stream that has no state.
+    make = lambda: stateful(globals()[kind](12, dies_at(5)), snapshot_every_n_steps=every)  # noqa: E731
+    steps = list(checkpoints_of(make()))
+    assert steps[-1][0] == [0, 1, 2, 3, 4, 6, 8, 10] and said("error") == 1
+    assert bool(steps[-1][1]) == ((kind, every) == ("Resumable", 1))
+    for seen, checkpoint in (step for step in steps if step[1]):
+        assert sorted(seen + resumed(make(), checkpoint)) == list(range(12))
 
 
 class InterruptsOnce(list):

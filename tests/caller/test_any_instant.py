@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import logging
 import os
 import random
 import signal
@@ -13,22 +14,29 @@ import pytest
 import torch
 from support import (
     KILLED,
+    LARGE,
+    LONG,
     OPTIONS,
     PROMPT,
     RELEASE,
+    Calls,
     Iterable,
     Large,
     Stream,
     all_gone,
+    first,
     fix,
     indices,
     job,
+    large,
+    linux,
     persistent,
     posix,
     results,
     signal_job,
     take,
     until,
+    workers_of,
 )
 
 import torchfix
@@ -72,6 +80,24 @@ def interrupt_at_new_line(action, done):
     return False
 
 
+def lines_of(action):
+    lines = set()
+
+    def trace(frame, event, argument):
+        lines.add((frame.f_code.co_filename, frame.f_lineno))
+        return trace
+
+    sys.settrace(trace)
+    action()
+    sys.settrace(None)
+    return lines
+
+
+def allow_retries():
+    os.environ["TORCHFIX_RETRIES"] = "100"
+    logging.getLogger("torchfix").addHandler(logging.NullHandler())
+
+
 def trial(phase, options, done):
     signal.alarm(60)  # One trial that hangs ends the job, long before the limit for all of them.
     batches, held, seen = loader(Large(7), worker_init_fn=None, **options), [], []
@@ -79,9 +105,13 @@ def trial(phase, options, done):
     def step():
         seen.extend(itertools.islice(held[0], 1))  # next(), with no gap after it
 
+    is_unread = phase in ("next", "replace")
     if phase != "iter":
         held.append(iter(batches))
-        take(held[0], 0 if phase == "next" else 7 if phase == "end" else 1)
+        take(held[0], 0 if is_unread else 7 if phase == "end" else 1)
+    if phase == "replace":
+        os.kill(workers_of(held[0])[0].pid, KILL)
+        until(lambda: held[0]._torchfix.group.lost)
     if phase in ("iter", "reset"):
         held.clear()
         interrupted = interrupt_at_new_line(lambda: held.append(iter(batches)), done)
@@ -90,7 +120,7 @@ def trial(phase, options, done):
         interrupted = interrupt_at_new_line(held.clear, done)
     else:
         interrupted = interrupt_at_new_line(lambda: (step(), step()), done)
-        assert indices([*seen, *held[0]]) == (list(range(7)) if phase == "next" else [])
+        assert indices([*seen, *held[0]]) == (list(range(7)) if is_unread else [])
     return interrupted
 
 
@@ -103,6 +133,7 @@ def trial(phase, options, done):
         pytest.param("iter", {"pin_memory": True}, marks=fix("interrupts")),
         pytest.param("next", {}, marks=fix("interrupts")),
         pytest.param("next", {"pin_memory": True}, marks=fix("interrupts")),
+        pytest.param("replace", {}, marks=fix("interrupts")),
         pytest.param("end", {}, marks=fix("1")),
         pytest.param("drop", {"pin_memory": True}, marks=fix("1")),
         pytest.param("reset", {"persistent_workers": True}, marks=[fix("interrupts"), persistent]),
@@ -112,9 +143,15 @@ def test_sigint_at_each_line_in_turn(phase, options):
     parts.allow_pinning()
     list(loader(Samples(1)))
     done = set()
+    if phase == "replace":
+        allow_retries()
+        done = lines_of(
+            lambda: list(loader(Large(7), worker_init_fn=None))
+        )  # Other phases try those.
+    known = len(done)
     while trial(phase, options, done):
         all_gone(PROMPT)
-    assert len(done) > 20
+    assert len(done) > known + 20
 
 
 @posix("fork")
@@ -211,12 +248,20 @@ def takes_a_while(index):
     time.sleep(0.01)
 
 
+def often_dies(index):
+    if random.SystemRandom().random() < 0.3:
+        os.kill(os.getpid(), KILL)
+
+
 def storm_job(plan):
     options = {name: plan[name] for name in ("pin_memory", "persistent_workers") if name in OPTIONS}
     if plan["stream"] and RELEASE < (1, 12):
         options.pop("persistent_workers", None)  # their next epoch may begin at any worker
     work = takes_a_while if plan["slow"] else parts.quick
     kind = Stream if plan["stream"] and Iterable is not object else Samples
+    if plan["deaths"]:
+        allow_retries()
+        kind, work = Samples, often_dies
     parts.allow_pinning()
     batches, stop = loader(kind(plan["size"], work), **options), []
     signal.signal(signal.SIGTERM, lambda *_: stop.append(say("handler", os.getpid())))
@@ -269,6 +314,7 @@ def test_storm(launch, request, mode):
         switches = ("pin_memory", "persistent_workers", "slow", "stream")
         plan = {name: rng.random() < 0.5 for name in switches}
         plan.update(mode=mode, size=rng.choice([1, 2, 5, 12]), break_at=rng.choice([None, 1, 3]))
+        plan["deaths"] = mode != "kill_worker" and number % 2
         print(plan)
         job = launch(storm_job, plan)
         job.wait_for("ready")
@@ -292,6 +338,58 @@ def test_storm(launch, request, mode):
             job.wait_for("finished")
             job.finish()
             assert job.said("handler") == ([] if mode == "resume" else [str(job.pid)])
+
+
+def varied(index):
+    """Each way that a batch can travel: in one frame, in a segment, and in a write that waits."""
+    time.sleep(0.002 * (index % 4))
+    return large(index, [4, LARGE][index % 2]), bytes([0, 0, 1 << 19][index % 3])
+
+
+def epochs_under_fire(options):
+    os.environ["TORCHFIX_RETRIES"] = "100"
+    parts.allow_pinning()
+    options = {name: value for name, value in options.items() if name in OPTIONS}
+    batches = loader(Calls(24, varied), num_workers=3, collate_fn=first, **options)
+    say("ready")
+    while not os.path.exists("go"):
+        seen = [(tensor.min().item(), tensor.max().item()) for tensor, _ in batches]
+        assert seen == [(index, index) for index in range(24)]
+        say("epoch")
+    say("finished")
+
+
+@linux("/proc")
+@fix("dead_worker")
+@pytest.mark.parametrize("is_persistent", [False, pytest.param(True, marks=persistent)])
+@pytest.mark.parametrize("pin", [False, True])
+def test_storm_of_kills(launch, request, pin, is_persistent):
+    """With retries, each epoch has each batch once, in order."""
+    option = request.config.getoption
+    rng, killed = random.Random(f"{option('--storm-seed')} {pin} {is_persistent}"), set()
+    job = launch(epochs_under_fire, {"pin_memory": pin, "persistent_workers": is_persistent})
+    job.wait_for("ready")
+    # A worker that is not forked needs seconds to import torch, and has to get through at times.
+    longest = 0.1 if option("--start-method") == "fork" else 6
+    while len(killed) < option("--storm-kills") / 4 and job.status is None:
+        time.sleep(longest * rng.random() ** 2)
+        pids = [pid for pid in job.processes() if is_worker(job, pid) and pid not in killed]
+        for pid in rng.sample(pids, min(len(pids), rng.choice([1, 1, 1, 2]))):
+            processes.send(pid, KILL)
+            killed.add(pid)
+    job.allow()
+    job.wait_for("finished", limit=LONG)
+    job.finish()
+    replaced = job.stderr.count("Its replacement has pid")
+    print(f"{len(killed)} kills, {replaced} replacements, {len(job.said('epoch'))} epochs")
+    assert 0 < replaced == len(job.stderr.splitlines()) <= len(killed)
+
+
+def is_worker(job, pid):
+    """Also one that has not yet run far enough to say so."""
+    command = processes.read(f"/proc/{pid}/cmdline")
+    is_child = processes.stat(pid)[1:2] == [str(job.pid)]
+    return pid != job.pid and "_tracker" not in command and is_child != ("forkserver" in command)
 
 
 def survivors(job):

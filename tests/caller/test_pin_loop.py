@@ -80,6 +80,7 @@ def test_a_worker_killed_halfway_through_a_message_is_one_error():
         os.kill(workers_of(batches)[0].pid, KILL)
         for _ in batches:
             pass
+    del batches
     all_gone(PROMPT)
 
 

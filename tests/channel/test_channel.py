@@ -45,7 +45,7 @@ def of(function, size, **options):
 
 
 def is_reading(batches):
-    return queue_of(batches).get.__self__._current
+    return batches._torchfix.places._results._current
 
 
 def is_writing(worker):

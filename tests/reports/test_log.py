@@ -64,7 +64,7 @@ def test_each_event_is_one_line_of_format_1_and_one_record():
     until(lambda: said("busy") == 3)
     dead, stuck = workers_of(batches)
     os.kill(dead.pid, signal.SIGKILL)
-    all_gone()
+    pytest.raises(RuntimeError, next, batches)
     del batches
     lines = events()
     names = [line["event"] for line in lines if line["event"] != "stall" or line is lines[0]]
@@ -114,6 +114,7 @@ def with_stuck_handler():
     when(lambda: said("stuck"), os.kill, workers_of(batches)[0].pid, signal.SIGKILL)
     with pytest.raises(RuntimeError, match="is killed by signal"):
         next(batches)
+    del batches
     all_gone(PROMPT)
 
 

@@ -1,16 +1,14 @@
 """Promise 8: a dead worker is one clear error, which explains itself."""
 
 import ctypes
+import logging
 import mmap
 import os
 import signal
-import time
 
 import pytest
 from support import (
     KILLED,
-    PROMPT,
-    all_gone,
     fix,
     indices,
     job,
@@ -24,6 +22,7 @@ from support import (
     workers_of,
 )
 
+import torchfix
 from torchfix._base import processes
 from torchfix._doctor import experiments, parts
 from torchfix._doctor.harness import KILL
@@ -130,14 +129,14 @@ def test_a_hidden_death_is_noticed(kind):
 @persistent
 @fix("dead_worker")
 @job
-def test_a_persistent_loader_starts_anew_after_a_death():
+def test_a_persistent_loader_has_its_next_epoch_after_a_death():
+    logging.disable(logging.WARNING)
     batches = loader(Samples(10), persistent_workers=True)
     first = iter(batches)
     take(first, 2)
     os.kill(workers_of(first)[0].pid, KILL)
-    all_gone(PROMPT)
-    time.sleep(0.05)
+    until(lambda: len(torchfix.status()["loaders"][0]["workers"]) == 1)
     with pytest.raises(RuntimeError, match=KILLED):
         next(first)
     assert indices(batches) == list(range(10))
-    until(lambda: said("worker") == 4)
+    until(lambda: said("worker") == 3)

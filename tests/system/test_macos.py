@@ -1,5 +1,6 @@
 """Linux with what macOS lacks hidden, in every interpreter of the job. macOS itself has not run."""
 
+import ctypes
 import multiprocessing
 import os
 import runpy
@@ -22,6 +23,7 @@ from support import (
     indices,
     linux,
     said,
+    skipping_errors,
     take,
     until,
     workers_of,
@@ -65,6 +67,11 @@ def large(index):
     return bytes([index]) * (1 << 20)
 
 
+def crashes_twice(index):
+    if index in (1, 2):
+        ctypes.string_at(0)
+
+
 def run(method):
     multiprocessing.set_start_method(method)
     assert torchfix.status()["fixes"]["shared_memory"]["reason"].startswith("it needs Linux")
@@ -87,9 +94,14 @@ def run(method):
     with pytest.raises(RuntimeError, match="(?s)timed out.*in blocked"):
         next(batches)
     os.kill(workers_of(batches)[0].pid, signal.SIGKILL)
-    all_gone(PROMPT)
     with pytest.raises(RuntimeError, match="is killed by signal"):
         next(batches)
+    del batches
+    all_gone(PROMPT)
+
+    batches = loader(Samples(4, crashes_twice), num_workers=1)
+    seen, errors = skipping_errors(batches)
+    assert seen == [0, 3] and all("in crashes_twice" in error for error in errors)
     list(loader(Samples(work=parts.blocked), num_workers=1))
 
 

@@ -40,6 +40,12 @@ def test_seconds_accept_what_people_type(read, text, seconds):
     assert (found.grace, told) == (seconds, [])
 
 
+@pytest.mark.parametrize("text, count", [(' "3"\r', 3), ("True", 1), ("Off", 0), ("", 0)])
+def test_retries_accept_what_people_type(read, text, count):
+    found, told = read(RETRIES=text)
+    assert (found.retries, told) == (count, [])
+
+
 @pytest.mark.parametrize(
     "text, path",
     [(' "/Logs/A b.jsonl"\r', "/Logs/A b.jsonl"), ("~/x", "/home/x"), (" Off", None), ("", None)],
@@ -63,6 +69,7 @@ def test_a_relative_path_stays_where_it_was_first(read, monkeypatch, tmp_path):
         ("GRACE_SECONDS", "-1", "number of seconds"),
         ("STALL_SECONDS", "nan", "number of seconds"),
         ("TIMEOUT_SECONDS", "10 minutes", "number of seconds"),
+        *(("RETRIES", text, "whole number") for text in ("-1", "1.5", "twice", "\u00b2")),
         ("START_METHOD", "spwan", "fork, spawn, forkserver" if os.name == "posix" else "spawn"),
     ],
 )

@@ -1,6 +1,8 @@
 """The record of what the workers owe."""
 
+from torchfix._base.config import Config
 from torchfix._base.layout import Layout
+from torchfix._channel.framing import NO_BATCH
 from torchfix._group.traffic import Traffic
 
 
@@ -8,26 +10,32 @@ class _ResumeIteration:
     pass
 
 
-def test_a_batch_is_owed_from_its_task_until_its_delivery():
-    traffic = Traffic(Layout(), 2)
-    traffic.note_sent(1, (7, [3, 4]))
-    traffic.note_arrived(1)
-    assert traffic.owed == {7: (1, [3, 4])}
+def new_traffic():
+    return Traffic(Config(Layout(), None, None, 0, "fork", False, size=2))
+
+
+def test_a_batch_is_owed_until_its_delivery_but_is_sent_again_only_until_its_arrival():
+    traffic = new_traffic()
+    traffic.note_sent(1, (7, [3, 4]), "packet")
+    assert traffic.unanswered == [{}, {7: "packet"}]
+    traffic.note_arrived(1, 7, (7, "batch"))
+    assert traffic.owed == {7: (1, [3, 4])} and traffic.unanswered == [{}, {}]
     traffic.note_delivered((7, "batch"))
-    assert not traffic.owed and traffic.sent == traffic.received == [0, 1]
+    assert not traffic.owed and traffic.answers == [0, 1]
 
 
 def test_a_worker_that_is_sent_none_has_retired():
-    traffic = Traffic(Layout(), 2)
-    traffic.note_sent(0, None)
-    assert traffic.retired == {0}
+    traffic = new_traffic()
+    traffic.note_sent(0, None, "packet")
+    assert traffic.retired == {0} and traffic.unanswered == [{}, {}]
 
 
-def test_the_last_acknowledgement_of_a_reset_cancels_the_old_epochs_tasks():
-    traffic = Traffic(Layout(), 2)
-    traffic.note_sent(0, (0, [None]))
+def test_a_reset_cancels_the_old_epochs_tasks():
+    traffic = new_traffic()
+    traffic.note_sent(0, (0, [None]), "task")
     for worker in range(2):
-        traffic.note_sent(worker, _ResumeIteration())
+        traffic.note_sent(worker, _ResumeIteration(), "resume")
+    assert traffic.unanswered == [{NO_BATCH: "resume"}] * 2
     traffic.note_delivered((_ResumeIteration(), None))
     assert traffic.owed and traffic.acknowledgements == 1
     traffic.note_delivered(_ResumeIteration())  # torch 1.7 sends it bare.

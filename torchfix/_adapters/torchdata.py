@@ -2,6 +2,7 @@
 
 from typing import Any, Tuple
 
+from .._base.layout import Construction
 from .._base.patch import Site
 from .._base.protocols import Message
 from .torch import Torch13
@@ -10,6 +11,10 @@ _LOST = "_torchfix_lost"  # marks the error of a batch that could not make the t
 _STATE_LOST = (
     "This StatefulDataLoader iterator cannot go on: the dataset's state was lost with a batch that "
     "could not be sent. Its state_dict() is still right, and is from before that batch."
+)
+_WENT_ON = (
+    "This StatefulDataLoader iterator has gone on without a dead worker, and a run that resumed "
+    "from its state_dict() would repeat or skip batches. Use the one from before that death."
 )
 
 
@@ -25,7 +30,14 @@ class Stateful(Torch13):
     def starts_workers_at_once(self, loader: Any) -> bool:
         return False
 
-    def failed_batch(self, batch: int, worker: int, error: Exception) -> Message:
+    def can_replace(self, call: Construction) -> bool:
+        # A dataset's state lives in the worker, and a new one would begin with the first state.
+        return super().can_replace(call) and not hasattr(self.dataset(call), "state_dict")
+
+    def is_resume(self, message: Message) -> bool:
+        return super().is_resume(message) or type(message).__name__ == "_AckStartup"
+
+    def failed_batch(self, batch: int, worker: int, error: BaseException) -> Message:
         vars(error)[_LOST] = True
         return batch, (super().failed_batch(batch, worker, error)[1], worker, None)
 
@@ -45,12 +57,16 @@ def next_data(site: Site) -> object:
     A batch brings only what has changed in the dataset's state. If it is lost, a later checkpoint
     could be wrong, so the iterator ends.
     """
+    from .._caller.replacement import Skipped
     from .._caller.state import state_of
 
     def _next_data(self: Any) -> object:
         self._torchfix_before = self._snapshot, self._num_yielded, self._finished
         try:
             return site.bind(self)()
+        except Skipped:
+            self._num_yielded += 1  # A resume takes this for the number of the sampler's steps.
+            raise
         except Exception as error:
             state, has_state = state_of(self), hasattr(self._dataset, "state_dict")
             if state and _LOST in vars(error) and (has_state or self._dataset_kind):
@@ -66,6 +82,8 @@ def state_dict(site: Site) -> object:
 
     def state_dict(self: Any) -> object:
         now, state = (self._snapshot, self._num_yielded, self._finished), state_of(self)
+        if state is not None and state.group.traffic.abandoned and _counts_batches(self):
+            raise RuntimeError(_WENT_ON)
         try:
             if state is not None and state.kept is not NOTHING:
                 self._snapshot, self._num_yielded, self._finished = self._torchfix_before
@@ -74,6 +92,16 @@ def state_dict(site: Site) -> object:
             self._snapshot, self._num_yielded, self._finished = now
 
     return site.method(state_dict)
+
+
+def _counts_batches(iterator: Any) -> bool:
+    """Whether a resume finds its place by loading a number of batches again. That number leads to
+    another place when one worker's batches have been left out."""
+    if iterator._snapshot_interval != 1:
+        return True
+    state = next(iter(iterator._snapshot["_worker_snapshots"].values()))
+    stream = state["fetcher_state"]
+    return bool(stream) and state["dataset_state"] is None and stream["dataset_iter_state"] is None
 
 
 ADAPTERS = (Stateful(),)

@@ -29,6 +29,14 @@ class Config(NamedTuple):
     size: int = 0  # the number of workers
     timeout: float = 0  # TORCHFIX_TIMEOUT_SECONDS, if that applies to this loader
     dataset: str = ""  # the name of its class
+    is_stream: bool = False  # whether that is an iterable dataset
+    retries: int = 0  # TORCHFIX_RETRIES
+
+    @property
+    def survives_death(self) -> bool:
+        """Whether the iterator can go on after a worker's death. With the fix `shutdown` off, the
+        workers share torch's done event, whose lock the dead one may hold."""
+        return bool(self.layout.workers) and self.fixes.dead_worker and self.fixes.shutdown
 
     def transfer(self) -> Transfer:
         return self.layout.transfer(self)

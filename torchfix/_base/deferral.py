@@ -100,6 +100,11 @@ class Deferral:
         """Whether a handler has raised this inside the current `run`, outside a safe point."""
         return bool(self._owners) and id(error) == self._raised_id
 
+    def excuse(self, owner: object) -> None:
+        """A forced exception has left this owner whole, as one from `wait` does."""
+        if on_main_thread() and self._owners.count(owner) == len(self._owners):
+            self._raised_id = 0
+
     def forget(self) -> None:
         """Called in a forked child, which may never return from `run`."""
         self._pending.clear()

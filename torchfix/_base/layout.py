@@ -49,6 +49,8 @@ class Layout:
     pids_flag: Optional[str] = None
     timeout: Optional[str] = None  # holds the loader's `timeout=`
     pin_flag: Optional[str] = None  # says whether a pin thread will run; without it, one does
+    workers: Optional[str] = None  # lists the processes; without it, a death ends the iterator
+    workers_status: Optional[str] = None  # lists whether each worker still gets tasks
 
     # The worker.
     worker_loop = ""
@@ -101,6 +103,13 @@ class Layout:
 
     def dataset(self, call: Construction) -> object:
         return getattr(call.loader, "dataset", None)
+
+    def is_stream(self, call: Construction) -> bool:
+        return bool(getattr(call.loader, "_dataset_kind", 0))
+
+    def can_replace(self, call: Construction) -> bool:
+        """Whether a new worker, given a dead one's tasks, would load the same batches."""
+        return not self.is_stream(call)
 
     def owners(self, call: Construction) -> Sequence[object]:
         """The objects by which `release` knows the workers that this call starts."""
@@ -157,8 +166,12 @@ class Layout:
         return type(message) is tuple and len(message) == 2 and type(message[0]) is int
 
     def is_resume(self, message: Message) -> bool:
-        """Whether this asks a persistent worker for a new epoch, or acknowledges that."""
+        """Whether this asks a worker to begin an epoch, or acknowledges that."""
         return type(message).__name__ == "_ResumeIteration"
+
+    def ends_stream(self, message: Message) -> bool:
+        """Whether a worker says with this that its iterable has ended."""
+        return False
 
     def indices(self, task: Any) -> Any:
         return task
@@ -166,7 +179,7 @@ class Layout:
     def with_indices(self, task: Any, indices: List[object]) -> object:
         return indices
 
-    def failed_batch(self, batch: int, worker: int, error: Exception) -> Message:
+    def failed_batch(self, batch: int, worker: int, error: BaseException) -> Message:
         """A worker's message that has `next()` raise this in that batch's turn, if there is one."""
 
     def error_in(self, message: Message) -> Optional[Tuple[type, str]]:

@@ -26,6 +26,7 @@ class Settings:
         self.grace: "Final" = _seconds("TORCHFIX_GRACE_SECONDS", None)
         self.stall: "Final" = _seconds("TORCHFIX_STALL_SECONDS", 300.0)
         self.timeout: "Final" = _seconds("TORCHFIX_TIMEOUT_SECONDS", 0.0)
+        self.retries: "Final" = _count("TORCHFIX_RETRIES")
         self.start_method: "Final" = _start_method()
         self.log_file: "Final" = _path("TORCHFIX_LOG_FILE")
 
@@ -89,6 +90,15 @@ def _seconds(name: str, default: "T") -> "Union[float, T]":
     if text and text not in _YES:
         _complain(name, "is not a number of seconds (0 or more) or 'off'. Using the default")
     return default
+
+
+def _count(name: str) -> int:
+    text = _typed(name)
+    if text.isdecimal():
+        return int(text)
+    if text and text not in (*_YES, *_NO):
+        _complain(name, "is not a whole number (0 or more) or 'off'. Using the default")
+    return int(text in _YES)
 
 
 def _path(name: str) -> "Optional[str]":

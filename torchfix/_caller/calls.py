@@ -10,7 +10,7 @@ from .._base.deferral import deferral, on_main_thread
 from .._group.group import Call, WorkerGroup
 from .._reports import events, log
 from . import waiting
-from .waiting import Ended, Preempted
+from .waiting import Bypass, Ended, Preempted
 
 T = TypeVar("T")
 _FRAMEWORKS = ("torch.utils.data.", "torch._utils", "torchdata.", "mxnet.gluon.data.")
@@ -45,6 +45,10 @@ def attend(group: WorkerGroup, function: Callable[..., T], *args: object) -> T:
         strip_frames(error)
         failure: Optional[BaseException] = events.sigterm_error(group, call.waited_since_sigterm)
         group.lifecycle.preempt()  # Leaving the loop must not wait for the stuck worker.
+    except Bypass as carrier:
+        failure = carrier.args[0]
+        if failure and group.config.layout.is_timeout(failure):
+            log.emit("timeout", str(failure), seconds=round(call.waited, 1))
     except BaseException as error:
         group.call = outer
         if isinstance(error, StopIteration) and call.has_stall_report:

@@ -7,33 +7,29 @@ runs as it is, and whatever else that code makes stays stock.
 import multiprocessing
 import sys
 import threading
-from functools import partial
 from multiprocessing import queues
 from multiprocessing.context import BaseContext
 from multiprocessing.process import BaseProcess
 from multiprocessing.synchronize import Event
 from typing import TYPE_CHECKING, Any, Callable, List, Optional, Sequence, Tuple
 
-from .._base import signals, stdlib, system
+from .._base import stdlib, system
 from .._base.config import Config, Fixes
 from .._base.deferral import deferral
 from .._base.layout import Construction, Layout
 from .._base.protocols import Message, ProcessContext
 from .._base.settings import Settings
-from .._base.transfer import Reducers
 from .._channel import writing
-from .._channel.link import Link, Positions
-from .._channel.pickling import OnUnpickle
+from .._channel.link import Positions
 from .._group.handle import WorkerHandle
 from .._reports import loaders
-from .._worker import main
 from . import launch, pin, registry, stopping
-from .fork_alarm import Alarm
+from .launch import FAILED, Launcher, Recipe
 from .queues import Done, LazyQueue, TaskQueue
+from .replacement import Places
 from .results import ResultQueue
 from .spawning import Launch
-
-FAILED = "This DataLoader iterator failed to start."
+from .state import ATTRIBUTE
 
 
 class _Local(threading.local):
@@ -87,8 +83,10 @@ def choose(
     own = getattr(call.loader, "timeout", None)
     timeout = settings.timeout if layout.timeout and not own else 0
     dataset = type(layout.dataset(call)).__name__
-    grace = settings.grace
-    return real, Config(layout, fixes, grace, stall, method, is_by_setting, size, timeout, dataset)
+    config = Config(
+        layout, fixes, settings.grace, stall, method, is_by_setting, size, timeout, dataset
+    )
+    return real, config._replace(is_stream=layout.is_stream(call), retries=settings.retries)
 
 
 def _foreign(context: object) -> str:
@@ -110,10 +108,9 @@ class Context:
         self.iterator: object = None  # only while its constructor runs
         self.results: Optional[ResultQueue] = None
         self.pinned = self.pinned_type(self.group)
-        self._alarm: Optional[Alarm] = None
-        self._reducers = Reducers()
+        self.recipes: Optional[List[Recipe]] = None  # the iterator's, if a worker can be replaced
+        self._launcher = Launcher(self.supervisor)
         self._lazy: List[LazyQueue] = []
-        self._processes: List[BaseProcess] = []
 
     # What the framework calls.
 
@@ -159,38 +156,15 @@ class Context:
         self, at: Positions, target: Callable[..., None], args: Sequence[Any], **options: Any
     ) -> BaseProcess:
         group, config, args = self.group, self.group.config, list(args)
-        if self._alarm is None and config.method == "fork":
-            self._alarm = Alarm(group)
-        worker, slot = group.add_worker()
+        worker, slot = group.add_worker(len(group.workers))
         prefetched = config.size * self._layout.prefetch_factor(self.iterator)
         allowed = writing.allowance(prefetched, len(registry.groups()))
         self._take_over(args, at, worker, allowed)
-        if not worker.number:
-            self._reducers = group.transfer.for_start(args)
-        assert group.stopping.reader is not None
-        link = Link(
-            config=config,
-            slot=slot,
-            stopping=group.stopping.reader,
-            lifeline=worker.far_lifeline,
-            control=worker.far_control,
-            channel=worker.far_channel,
-            allowed=allowed,
-            unblock=signals.unblocked(system.GROUP),
-            spared=_spared() if config.fixes.worker else (),
-            positions=at,
-        )
-        unsent = [link]  # `spawning.prepare` takes it from there, to send it ahead.
-        first = link if link.is_forked else OnUnpickle(main.before_unpickling, unsent)
-        dropped = OnUnpickle(id, group.transfer.for_worker())  # The worker keeps nothing of this.
-        # The target is a plain function of ours. A wrapper would pickle as the original, if at all.
-        args = [first, dropped, target, args, options.pop("kwargs", {})]
-        process = self._real.Process(target=main.main, args=args, **options)
-        vars(process)["start"] = partial(
-            launch.start, self.supervisor, worker, unsent, process, self._alarm, self._reducers
-        )
-        self._processes.append(process)
-        return process
+        recipe = Recipe(self._real, target, args, options.pop("kwargs", {}), options, at, allowed)
+        if self.recipes is not None:
+            self.recipes.append(recipe)
+            self._launcher.can_retry = config.survives_death and config.retries > 0
+        return self._launcher.make(recipe, worker, slot)
 
     def _take_over(
         self, args: List[Any], at: Positions, worker: WorkerHandle, allowed: int
@@ -228,16 +202,17 @@ class Context:
     def workers_started(self) -> None:
         """Called once the workers and the pin thread run, and before the first wait for them."""
         iterator, self.iterator, seconds = self.iterator, None, self.group.config.timeout
-        if seconds and self._layout.timeout and self.group.workers and iterator is not None:
-            # torch's error shows this number, which should read as it was typed.
-            setattr(iterator, self._layout.timeout, seconds if seconds % 1 else int(seconds))
-        if (
-            self.group.workers
-            and iterator is not None
-            and hasattr(iterator, self._layout.pin_thread)
-        ):
-            pin.adopt(self.group, getattr(iterator, self._layout.pin_thread))
-            self.connect_pinned(iterator)
+        if self.results is not None and iterator is not None:
+            if seconds and self._layout.timeout:
+                # torch's error shows this number, which should read as it was typed.
+                setattr(iterator, self._layout.timeout, seconds if seconds % 1 else int(seconds))
+            is_pinning = hasattr(iterator, self._layout.pin_thread)
+            if is_pinning:
+                pin.adopt(self.group, getattr(iterator, self._layout.pin_thread))
+                self.connect_pinned(iterator)
+            if self.group.config.survives_death:
+                state = vars(iterator)[ATTRIBUTE]
+                state.places = Places(state, self.results, self.pinned if is_pinning else None)
         self.supervisor.start()
 
     def __exit__(self, kind: object, error: Optional[BaseException], trace: object) -> None:
@@ -250,18 +225,8 @@ class Context:
                 group.request_stop(FAILED, hurry=isinstance(error, KeyboardInterrupt))
         finally:
             group.lifecycle.start()
-            self.iterator = None
-            while self._processes:  # One that has not started is in a cycle with its `start`.
-                vars(self._processes.pop()).pop("start", None)
-            if self._alarm is not None:
-                self._alarm.close()
-            self._reducers.close()
-            group.supervisor_wakeup.wake()
-            try:
-                self.supervisor.start()
-            except RuntimeError:  # No thread can start, so this one has to clean up.
-                group.request_stop(FAILED, hurry=True)
-                self.supervisor.run()
+            self.iterator = self.recipes = None
+            self._launcher.close()
 
 
 def _positions(layout: Layout) -> Positions:
@@ -269,12 +234,6 @@ def _positions(layout: Layout) -> Positions:
     return Positions(
         at[layout.task_argument], at["data_queue"], at["dataset"], at.get("done_event")
     )
-
-
-def _spared() -> Sequence[int]:
-    """A spared worker that holds the GIL cannot notice that a signal has ended the main process.
-    Where the kernel does not kill it then, as on macOS, it has to die of that signal itself."""
-    return [s for s in system.GROUP if system.KILLS_WITH_PARENT or not system.has_default_action(s)]
 
 
 def _is_plain_queue(kind: type) -> bool:

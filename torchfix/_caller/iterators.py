@@ -9,7 +9,7 @@ from .._base.protocols import ProcessContext
 from .._base.settings import Settings
 from .._channel import requests
 from .._reports import loaders, log
-from . import calls, context, finalizers, proxies, registry, stopping
+from . import calls, context, finalizers, launch, proxies, registry, stopping
 from .context import Context
 from .state import ATTRIBUTE, IteratorState, state_of
 
@@ -46,7 +46,7 @@ class Constructor:
         calls.strip_frames(error)
         state = state_of(iterator)
         if state is not None:
-            state.group.request_stop(context.FAILED)
+            state.group.request_stop(launch.FAILED)
             stopping.stop(state.supervisor)
 
 
@@ -67,8 +67,10 @@ def build(
         with ours:
             if may_wait_first:
                 ours.supervisor.start()
-            setattr(iterator, ATTRIBUTE, IteratorState(iterator, gate, ours.supervisor))
+            state = IteratorState(iterator, gate, ours.supervisor)
+            setattr(iterator, ATTRIBUTE, state)
             ours.iterator = iterator
+            ours.recipes = state.recipes if layout.can_replace(call) else None
             if can_skip_del:
                 layout.skip_exit_hook(iterator)
             if not layout.context_global:

@@ -3,67 +3,156 @@
 import multiprocessing
 import pickle
 import time
+from functools import partial
 from multiprocessing.process import BaseProcess
-from typing import List, Optional
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence
 
 from .._base import clock, signals, stdlib, system
 from .._base.deferral import PATIENCE
+from .._base.layout import code_of
+from .._base.protocols import ProcessContext
 from .._base.transfer import Reducers
 from .._channel import pickling
-from .._channel.link import Link
+from .._channel.link import Link, Positions
+from .._channel.pickling import OnUnpickle
+from .._channel.status import Slot
 from .._group.group import WorkerGroup
 from .._group.handle import WorkerHandle
 from .._reports import events, log
 from .._supervisor.supervisor import Supervisor
-from .._worker import garbage
+from .._worker import garbage, main
 from . import registry, waiting
 from .fork_alarm import Alarm
 from .spawning import Launch
 
 METHODS = ("fork", "spawn", "forkserver")
+FAILED = "This DataLoader iterator failed to start."
 
 
-def start(
-    supervisor: Supervisor,
-    worker: WorkerHandle,
-    unsent: List[Link],
-    process: BaseProcess,
-    alarm: Optional[Alarm],
-    ours: Reducers,
-) -> None:
-    """Takes the place of `Process.start`. There is an alarm if that forks."""
-    group, config = supervisor.group, supervisor.group.config
-    del vars(process)["start"]
-    waiting.safe_point(group)  # A Ctrl-C need not wait for the remaining workers.
-    is_default_unset = multiprocessing.get_start_method(allow_none=True) is None
-    call = group.call
-    with Launch(worker, unsent, config.fixes.worker) as launch:
-        try:
-            if call is not None:
-                call.starting = worker.number
-            if alarm is not None:
-                _fork(supervisor, worker, process, alarm)
-            else:
-                group.supervisor_wakeup.wake()  # It has to listen to this worker from now on.
-                pickling.call(ours, None, process.start)
-        except (ConnectionError, EOFError):
-            if not launch.has_begun:
+class Recipe(NamedTuple):
+    """The framework's call of `Process` for one worker, less the queues that we have taken over."""
+
+    context: ProcessContext
+    target: Callable[..., None]
+    args: List[Any]
+    kwargs: Dict[str, Any]  # for the target
+    options: Dict[str, Any]  # for `Process`
+    positions: Positions
+    allowed: int  # see `writing.allowance`
+
+    @property
+    def seed_position(self) -> Optional[int]:
+        """Where the seed is among `args`. None if the program has hidden the loop's signature."""
+        code = code_of(self.target)
+        names = code.co_varnames[: min(code.co_argcount, len(self.args))] if code else ()
+        return next((at for at, name in enumerate(names) if name in ("seed", "base_seed")), None)
+
+
+class Launcher:
+    """Starts some workers of one group, all of them or a replacement. Close it afterwards."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor, self._group = supervisor, supervisor.group
+        self._alarm: Optional[Alarm] = None
+        self._reducers: Optional[Reducers] = None
+        self._processes: List[BaseProcess] = []
+        self.can_retry = False  # whether a worker that dies in `start()` is to be replaced
+
+    def make(self, recipe: Recipe, worker: WorkerHandle, slot: Slot) -> BaseProcess:
+        """A process whose `start` is ours."""
+        group, config = self._group, self._group.config
+        if self._reducers is None:
+            self._alarm = Alarm(group) if config.method == "fork" else None
+            self._reducers = group.transfer.for_start(recipe.args)
+        assert group.stopping.reader is not None
+        link = Link(
+            config=config,
+            slot=slot,
+            stopping=group.stopping.reader,
+            lifeline=worker.far_lifeline,
+            control=worker.far_control,
+            channel=worker.far_channel,
+            allowed=recipe.allowed,
+            unblock=signals.unblocked(system.GROUP),
+            spared=_spared() if config.fixes.worker else (),
+            positions=recipe.positions,
+        )
+        unsent = [link]  # `spawning.prepare` takes it from there, to send it ahead.
+        first = link if link.is_forked else OnUnpickle(main.before_unpickling, unsent)
+        dropped = OnUnpickle(id, group.transfer.for_worker())  # The worker keeps nothing of this.
+        # The target is a plain function of ours. A wrapper would pickle as the original, if at all.
+        args = [first, dropped, recipe.target, recipe.args, recipe.kwargs]
+        process = recipe.context.Process(target=main.main, args=args, **recipe.options)
+        vars(process)["start"] = partial(self._start, worker, unsent, process, self._reducers)
+        self._processes.append(process)
+        return process
+
+    def _start(
+        self, worker: WorkerHandle, unsent: List[Link], process: BaseProcess, ours: Reducers
+    ) -> None:
+        group, config = self._group, self._group.config
+        del vars(process)["start"]
+        waiting.safe_point(group)  # A Ctrl-C need not wait for the remaining workers.
+        is_default_unset = multiprocessing.get_start_method(allow_none=True) is None
+        call = group.call
+        with Launch(worker, unsent, config.fixes.worker) as launch:
+            try:
+                if call is not None:
+                    call.starting = worker.number
+                if self._alarm is not None:
+                    _fork(self._supervisor, worker, process, self._alarm)
+                else:
+                    group.supervisor_wakeup.wake()  # It has to listen to this worker from now on.
+                    pickling.call(ours, None, process.start)
+            except (ConnectionError, EOFError):
+                if not launch.has_begun:
+                    raise
+                loss = events.on_death(group, worker, *launch.await_death())
+                if not self.can_retry:
+                    group.request_stop(loss.error)
+                    raise waiting.Ended from None
+                vars(process)["join"] = _never_started
+                group.note_loss(worker, loss)
+            except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+                if config.is_method_by_setting and config.method != "fork":
+                    _blame_setting(error, config.method)
                 raise
-            group.request_stop(events.on_death(group, worker, *launch.await_death()))
-            raise waiting.Ended from None
-        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
-            if config.is_method_by_setting and config.method != "fork":
-                _blame_setting(error, config.method)
-            raise
-        finally:
-            if call is not None:
-                call.starting = None
-            if stdlib.has_started(process):
-                _adopt(group, worker, process)
-            else:
-                launch.abort()
-            if config.is_method_by_setting and is_default_unset:
-                multiprocessing.set_start_method(None, force=True)  # Spawning has set the default.
+            finally:
+                if call is not None:
+                    call.starting = None
+                if stdlib.has_started(process):
+                    _adopt(group, worker, process)
+                else:
+                    launch.abort()
+                if config.is_method_by_setting and is_default_unset:
+                    multiprocessing.set_start_method(None, force=True)  # Spawning has set it.
+
+    def close(self) -> None:
+        """The supervisor runs again after this, whatever has happened."""
+        group = self._group
+        while self._processes:  # One that has not started is in a cycle with its `start`.
+            vars(self._processes.pop()).pop("start", None)
+        if self._alarm is not None:
+            self._alarm.close()
+        if self._reducers is not None:
+            self._reducers.close()
+        group.supervisor_wakeup.wake()
+        try:
+            self._supervisor.start()
+        except RuntimeError:  # No thread can start, so this one has to clean up.
+            group.request_stop(FAILED, hurry=True)
+            group.lifecycle.start()
+            self._supervisor.run()
+
+
+def _never_started(timeout: Optional[float] = None) -> None:
+    """The framework's shutdown joins each process, and `Process.join` would raise for this one."""
+
+
+def _spared() -> Sequence[int]:
+    """A spared worker that holds the GIL cannot notice that a signal has ended the main process.
+    Where the kernel does not kill it then, as on macOS, it has to die of that signal itself."""
+    return [s for s in system.GROUP if system.KILLS_WITH_PARENT or not system.has_default_action(s)]
 
 
 def _fork(supervisor: Supervisor, worker: WorkerHandle, process: BaseProcess, alarm: Alarm) -> None:
@@ -72,7 +161,7 @@ def _fork(supervisor: Supervisor, worker: WorkerHandle, process: BaseProcess, al
     log.flush()  # The child would inherit the locks that a handler holds.
     for other in registry.groups():
         # A starting pin thread holds locks that the child would inherit (pytorch #130610).
-        if other is not group and other.pin.thread is not None:
+        if other.pin.thread is not None:
             while not other.pin.is_set_up.wait(0.025):
                 waiting.safe_point(group)
     # A signal with its default action stays unblocked, so that `kill` still ends a hang in fork.
@@ -95,7 +184,9 @@ def wait_until_guarded(group: WorkerGroup) -> None:
     """The program may set a handler next, and a worker that has not run yet would miss that."""
     deadline = clock.now() + PATIENCE / 2
     while group.config.method == "fork" and clock.now() < deadline:
-        if group.lifecycle.is_stop_requested or all(each.status.state for each in group.workers):
+        if group.lifecycle.is_stop_requested or all(
+            w.status.state or w.loss for w in group.workers
+        ):
             return
         time.sleep(0.0001)
 

@@ -11,6 +11,7 @@ from typing import Any, Callable, Dict, List, Optional, Sequence
 from .._base.layout import Layout
 from .._base.patch import Site
 from . import calls, stopping
+from .replacement import Again
 from .state import ATTRIBUTE, NOTHING, IteratorState, running, state_of
 
 _FORMER_CLASS = "_torchfix_base"
@@ -63,9 +64,19 @@ def _advance(state: IteratorState, iterator: object, site: Site) -> None:
         loader = state.redo_reset and state.redo_reset()
         if loader is not None and site.layout.reset:
             getattr(iterator, site.layout.reset)(loader)
-        state.kept = calls.attend(state.group, site.bind(iterator))
+        state.kept = calls.attend(state.group, _next, state, site.bind(iterator))
     except Exception as error:
         state.kept = _Failed(error)
+
+
+def _next(state: IteratorState, original: Callable[[], object]) -> object:
+    while True:
+        try:
+            if state.group.lost and state.places:  # Its error comes even if a batch is ready.
+                state.places.attend()
+            return original()
+        except Again as again:
+            again.__traceback__ = None  # One of its frames holds it, and another the iterator.
 
 
 def reset(site: Site) -> object:
@@ -75,7 +86,8 @@ def reset(site: Site) -> object:
             return site.bind(self)(loader, *args, **kwargs)
         group = state.group
         try:
-            if group.lifecycle.is_stop_requested or group.is_inherited:
+            has_ended = group.lifecycle.is_stop_requested or group.is_inherited
+            if has_ended or (state.places and state.places.has_gap()):
                 _restart(state, self, loader)
             else:
                 calls.deferring(
@@ -110,7 +122,7 @@ def _resume(
 
 
 def _restart(state: IteratorState, iterator: object, loader: object) -> None:
-    """Give a persistent loader's iterator new workers, as its own have gone."""
+    """Give a persistent loader's iterator new workers, as its own have gone, or some have."""
     if not state.group.is_inherited:
         stopping.stop(state.supervisor)
     iterator.__class__ = vars(type(iterator)).get(_FORMER_CLASS, type(iterator))

@@ -10,7 +10,7 @@ from .._base.protocols import Message
 from .._group.group import Endpoint, WorkerGroup
 from . import waiting
 from .results import Ready, ResultQueue
-from .waiting import Ended
+from .waiting import Ended, Vacancy
 
 
 class PinnedQueue(Endpoint):
@@ -18,18 +18,20 @@ class PinnedQueue(Endpoint):
 
     def __init__(self, group: WorkerGroup) -> None:
         self._group = group
-        self._messages: Deque[Message] = deque()
+        self.messages: Deque[Message] = deque()
         group.endpoints.append(self)
 
     def put(self, message: Message, timeout: Optional[float] = None) -> None:
         if not self._group.lifecycle.is_stop_requested:
-            self._messages.append(message)
+            self.messages.append(message)
         self._group.pin.news.wake()
 
     def get(self, block: bool = True, timeout: Optional[float] = None) -> Message:
-        while not self._messages:
+        while not self.messages:
+            if self._group.vacancy:
+                raise Vacancy
             waiting.wait(self._group, self._is_ready, timeout if block else 0)
-        message = self._messages.popleft()
+        message = self.messages.popleft()
         self._group.traffic.note_delivered(message)
         return message
 
@@ -37,16 +39,16 @@ class PinnedQueue(Endpoint):
         return self.get(False)
 
     def _is_ready(self, seconds: float) -> bool:
-        return bool(self._messages) or self._group.pin.news.wait(seconds)
+        return bool(self.messages) or self._group.pin.news.wait(seconds)
 
     def qsize(self) -> int:
-        return len(self._messages)
+        return len(self.messages)
 
     def empty(self) -> bool:
-        return not self._messages
+        return not (self.messages or self._group.vacancy)  # Only a `get` ends a vacancy.
 
     def close(self) -> None:
-        self._messages.clear()
+        self.messages.clear()
 
 
 def adopt(group: WorkerGroup, thread: threading.Thread) -> None:
@@ -99,6 +101,10 @@ class _Source:
             state.has_batch = False
             try:
                 message = self._results.receive(self._wait, None)
+            except Vacancy:
+                # The caller forks the new worker meanwhile, so this thread then holds no lock.
+                state.go_on.wait()
+                continue
             except Exception:
                 if not lifecycle.is_stop_requested:
                     raise

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Optional
 
 from .._base import stdlib
 from .._base.protocols import Message
+from .._channel.framing import Packet
 from .._channel.sender import Sender
 from .._group.group import Endpoint, WorkerGroup
 from .._group.handle import WorkerHandle
@@ -21,10 +22,18 @@ from . import stopping
 
 class TaskQueue(Endpoint):
     def __init__(self, group: WorkerGroup, worker: WorkerHandle, allowed: int) -> None:
-        self._group, self.worker = group, worker
-        where = f"in sending a task to DataLoader worker process {worker.number}"
-        self._sender = Sender(worker.channel, group.config.layout, group.transfer, allowed, where)
+        self._group, self._allowed = group, allowed
+        self.connect(worker)
         group.endpoints.append(self)
+
+    def connect(self, worker: WorkerHandle) -> None:
+        """A replacement first gets all that the dead worker has not answered."""
+        group, self.worker = self._group, worker
+        where = f"in sending a task to DataLoader worker process {worker.number}"
+        layout = group.config.layout
+        self._sender = Sender(worker.channel, layout, group.transfer, self._allowed, where)
+        for packet in list(group.traffic.unanswered[worker.number].values()):
+            self._send(packet)
 
     def take_over(self, queue: object) -> None:
         if type(queue) is not LazyQueue:
@@ -35,8 +44,14 @@ class TaskQueue(Endpoint):
 
     def put(self, message: Message, block: bool = True, timeout: Optional[float] = None) -> None:
         if not self._group.lifecycle.is_stop_requested:
-            self._group.traffic.note_sent(self.worker.number, message)
-            self._sender.send(self._sender.pack(message))
+            packet = self._sender.pack(message)
+            self._group.traffic.note_sent(self.worker.number, message, packet)
+            self._send(packet)
+
+    def _send(self, packet: Packet) -> None:
+        if not self.worker.loss:
+            self.worker.note_sent()
+            self._sender.send(packet)
 
     def get(self, block: bool = True, timeout: Optional[float] = None) -> Message:
         raise Empty  # Stock does this too, when the worker has got there first.
@@ -44,7 +59,7 @@ class TaskQueue(Endpoint):
     def qsize(self) -> int:
         if self._group.lifecycle.phase is Phase.STOPPED:
             return 0
-        return self._group.traffic.sent[self.worker.number] - self.worker.status.taken
+        return self.worker.sent - self.worker.status.taken
 
     def empty(self) -> bool:
         return not self.qsize()

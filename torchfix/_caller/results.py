@@ -1,14 +1,17 @@
 """The queue of results, as the main process reads it."""
 
+import time
+from collections import deque
 from functools import partial
 from multiprocessing.queues import Queue
-from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
+from typing import Any, Callable, Deque, Dict, List, Optional, Sequence, Tuple
 
 from .._base import clock, processes, stdlib, system
 from .._base.protocols import Message, Poll, Source
 from .._channel import framing
 from .._channel.failures import Failure
 from .._channel.framing import Packet
+from .._channel.pickling import Lock
 from .._channel.receiver import Receiver
 from .._group.group import Endpoint
 from .._group.handle import WorkerHandle
@@ -19,6 +22,7 @@ from . import stopping, waiting
 Ready = Callable[[Optional[float]], object]  # waits that many seconds, and is truthy for news
 Wait = Callable[[Ready, Optional[float]], None]  # as `waiting.wait`
 _TO_SEE_DEATH = 1.0
+_GONE = object()  # takes the place of a batch that has died with its worker
 _CUT_SHORT = (
     "This DataLoader iterator cannot go on: an exception was raised while a batch was being read. "
     "Call iter() on the loader again."
@@ -33,12 +37,13 @@ class ResultQueue(Endpoint):
 
     def __init__(self, supervisor: Supervisor, queue: "Queue[Message]", is_in_order: bool) -> None:
         self._supervisor, self.group, self._is_in_order = supervisor, supervisor.group, is_in_order
-        self._queue: Optional["Queue[Message]"] = queue
+        self.queue: Optional["Queue[Message]"] = queue
         self._pipe = stdlib.reader_of(queue).fileno()
         self._wait_as_caller: Wait = partial(waiting.wait, self.group)
         # The key is the descriptor. Serving one moves it to the end, as the batches go round.
         self._sources: Dict[int, Tuple[WorkerHandle, Receiver]] = {}
-        self._receivers: List[Receiver] = []
+        self._receivers: Dict[int, Receiver] = {}  # by place
+        self.messages: Deque[Message] = deque()  # what a dead worker has left, unless we pin
         self._current: Optional[int] = None  # the source whose message is under way; never 0
         self._poll: Optional[Poll] = None
         self._events: Sequence[Tuple[int, int]] = ()
@@ -50,26 +55,37 @@ class ResultQueue(Endpoint):
         vars(stdlib.reader_of(queue)).update(poll=self.poll)  # Programs wait for a batch with this.
 
     def listen_to(self, worker: WorkerHandle) -> None:
-        self._receivers.append(Receiver(worker.channel))
-        self._sources[worker.channel.fileno()] = worker, self._receivers[-1]
+        """For a replacement, call this during the vacancy, when no other thread reads."""
+        if worker.number in self._receivers:
+            self._receivers[worker.number].close()
+        receiver = self._receivers[worker.number] = Receiver(worker.channel)
+        self._sources[worker.channel.fileno()] = worker, receiver
         self._poll = None
 
     # A batch's way in.
 
     def get(self, block: bool = True, timeout: Optional[float] = None) -> Message:
-        message = self.receive(self._wait_as_caller, timeout if block else 0, is_caller=True)
+        if self.messages:
+            message = self.messages.popleft()
+        else:
+            message = self.receive(self._wait_as_caller, timeout if block else 0, is_caller=True)
         self.group.traffic.note_delivered(message)
         return message
 
     def receive(self, wait: Wait, timeout: Optional[float], is_caller: bool = False) -> Message:
-        group, queue, sources = self.group, self._queue, self._sources
+        group, queue, sources = self.group, self.queue, self._sources
         waiting.check(group)
         # When the workers are ahead of the caller, the next in turn has a batch and no wait is due.
         source = self._current or (next(iter(sources), None) if self._is_in_order else None)
-        packet = self._read(source) if source and framing.DO_NOT_WAIT else None
+        packet = (
+            self._read(source) if source and framing.DO_NOT_WAIT and not group.vacancy else None
+        )
         while not packet:
-            # As on stock, a message that has begun to arrive has no time-out.
-            wait(self._is_ready, timeout if self._current is None or not timeout else None)
+            if group.vacancy:
+                raise waiting.Vacancy
+            # As on stock, a message that has begun to arrive has no time-out, but with retries.
+            is_timed = self._current is None or not timeout or group.config.retries
+            wait(self._is_ready, timeout if is_timed else None)
             waiting.check(group)
             events = dict(self._events)
             if self._pipe in events and queue is not None:
@@ -80,21 +96,50 @@ class ResultQueue(Endpoint):
             source = readable[0] if readable else None
             packet = self._read(source) if source else None
         assert source
-        worker, receiver = sources[source] = sources.pop(source)
-        group.traffic.note_arrived(worker.number)
+        message = self._unpack(source, packet, is_caller)
+        return self.receive(wait, timeout, is_caller) if message is _GONE else message
+
+    def read_rest(self, worker: WorkerHandle) -> None:
+        """Take all out of a dead worker's socket. That has been shut down, so no read waits."""
+        source = worker.channel.fileno()
+        while source in self._sources and not self.group.lifecycle.is_stop_requested:
+            packet = self._read(source)
+            message = self._unpack(source, packet, is_caller=True) if packet else _GONE
+            if message is not _GONE:
+                self.messages.append(message)
+
+    def segments_from(self, first: int) -> List[Lock]:
+        """Those of the batches from that one on, which the program cannot have got before it."""
+        receivers = self._receivers.values() if self._is_in_order else ()
+        latest = (entry for receiver in receivers for entry in list(receiver.latest))
+        return [lock for batch, locks in latest if batch >= first for lock in locks]
+
+    def _unpack(self, source: int, packet: Packet, is_caller: bool) -> Message:
+        worker, receiver = self._sources[source] = self._sources.pop(source)
+        worker.note_received()
         message = receiver.unpickle(packet)
-        if type(message) is not Failure:
-            return message
-        if not system.MEMORY_PERSISTS and packet.kind == framing.MESSAGE and group.stopping.reader:
-            # A batch's memory goes with its worker, a moment before that death can be seen.
-            processes.readable([group.stopping.reader], _TO_SEE_DEATH)
-            waiting.check(group)
-        if not is_caller and packet.kind == framing.MESSAGE:
-            message = Failure(message.batch, _in_pin_thread(message.error))
-        return self._in_its_turn(message, worker)
+        if type(message) is Failure:
+            if packet.kind == framing.MESSAGE and self._has_died(worker):
+                return _GONE
+            if not is_caller and packet.kind == framing.MESSAGE:
+                message = Failure(message.batch, _in_pin_thread(message.error))
+            message = self._in_its_turn(message, worker)
+        self.group.traffic.note_arrived(worker.number, packet.batch, message)
+        return message
+
+    def _has_died(self, worker: WorkerHandle) -> bool:
+        """A batch's memory can go with its worker: on Windows, and with `file_system` sharing when
+        that worker has started its own manager. Such a batch counts as one that has not arrived."""
+        if not system.MEMORY_PERSISTS:  # It goes a moment before that death can be seen.
+            deadline = clock.now() + _TO_SEE_DEATH
+            while worker.is_live and clock.now() < deadline:
+                waiting.check(self.group)
+                time.sleep(0.01)
+        waiting.check(self.group)
+        return worker.loss is not None
 
     def _is_ready(self, seconds: Optional[float]) -> object:
-        poll, stop, queue = self._poll, self.group.stopping.reader, self._queue
+        poll, stop, queue = self._poll, self.group.stopping.reader, self.queue
         if stop is None or queue is None or self.group.lifecycle.is_stop_requested:
             return True
         if self._current is not None:
@@ -107,7 +152,7 @@ class ResultQueue(Endpoint):
         return self._events
 
     def _read(self, source: int) -> Optional[Packet]:
-        receiver = self._sources[source][1]
+        worker, receiver = self._sources[source]
         self._current = None
         try:
             packet = receiver.read()
@@ -115,6 +160,7 @@ class ResultQueue(Endpoint):
             del self._sources[source]
             receiver.maps.clear()
             self._poll = None
+            self.group.note_hang_up(worker)
             return None
         except BaseException:
             if self.group.lifecycle.is_stop_requested:
@@ -141,7 +187,7 @@ class ResultQueue(Endpoint):
     # The rest of a queue's methods.
 
     def put(self, message: Message, *args: Any, **kwargs: Any) -> None:
-        queue = self._queue
+        queue = self.queue
         # The framework's own shutdown begins with such a message, to wake its pin thread.
         is_shutdown = message is None or (type(message) is tuple and message[0] is None)
         if is_shutdown and self.group.config.fixes.shutdown:
@@ -152,16 +198,18 @@ class ResultQueue(Endpoint):
     def qsize(self) -> int:
         if self.group.lifecycle.phase is Phase.STOPPED:
             return 0
-        return sum(map(self.group.batches_in_transit, self.group.workers))
+        return len(self.messages) + sum(map(self.group.batches_in_transit, self.group.workers))
 
     def empty(self) -> bool:
         return not self.poll()
 
     def poll(self, timeout: Optional[float] = 0) -> bool:
         """Whether a message has begun to arrive, or does within that time."""
-        group, queue, stop = self.group, self._queue, self.group.stopping.reader
+        group, queue, stop = self.group, self.queue, self.group.stopping.reader
         if queue is None or stop is None:
             return False
+        if self.messages or group.lost:  # Only a `get` has a dead worker replaced.
+            return True
         pipe, deadline = stdlib.reader_of(queue), None if timeout is None else clock.now() + timeout
         ends: Dict[Source, WorkerHandle]
         ends = {receiver.end: worker for worker, receiver in list(self._sources.values())}
@@ -193,13 +241,14 @@ class ResultQueue(Endpoint):
                     receiver.unpickle(packet)
 
     def disown(self) -> None:
-        for receiver in self._receivers:
+        for receiver in self._receivers.values():
             receiver.maps.clear()  # A forked child would keep the segments' memory while it lives.
 
     def close(self) -> None:
         self.drain()
-        queue, self._queue, self._poll = self._queue, None, None
-        for receiver in self._receivers:
+        self.messages.clear()
+        queue, self.queue, self._poll = self.queue, None, None
+        for receiver in self._receivers.values():
             receiver.close()
         stdlib.end_feeder(queue)
 

@@ -1,9 +1,13 @@
 """What the caller keeps on each iterator that has workers of ours. Only the caller writes it."""
 
 import weakref
-from typing import Callable, Optional
+from typing import TYPE_CHECKING, Callable, List, Optional
 
 from .._supervisor.supervisor import Supervisor
+from .launch import Recipe
+
+if TYPE_CHECKING:
+    from .replacement import Places
 
 ATTRIBUTE = "_torchfix"
 NOTHING = object()
@@ -16,6 +20,10 @@ class IteratorState:
         self.kept = NOTHING  # what `next()` has made and not yet handed out
         # While a reset is cut short, this is a weak reference to the loader.
         self.redo_reset: Optional[Callable[[], object]] = None
+        # How to make each worker again. These hold the dataset, which may hold the iterator, so the
+        # group must not have them: its thread would keep that cycle alive for good.
+        self.recipes: List[Recipe] = []
+        self.places: Optional["Places"] = None  # unless a death ends the iterator
         running.add(self)
 
 

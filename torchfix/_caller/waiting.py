@@ -22,6 +22,14 @@ class Preempted(BaseException):
     """Comes out of a wait that has gone on for too long after a handled SIGTERM."""
 
 
+class Vacancy(BaseException):
+    """Comes out of a read or a wait while the group has a vacancy. See `replacement`."""
+
+
+class Bypass(BaseException):
+    """Carries an exception past torch, which would replace it and give a dead worker up."""
+
+
 def wait(group: WorkerGroup, ready: Callable[[float], object], timeout: Optional[float]) -> None:
     """Call `ready(seconds)` until it is truthy. Signal handlers may raise from here."""
     call = group.call or Call()  # A subclass may wait outside any call of ours.
@@ -91,7 +99,7 @@ def failure(group: WorkerGroup) -> BaseException:
 
 
 def _has_lost_worker(group: WorkerGroup) -> bool:
-    serving = (worker for worker in group.workers if worker.number not in group.traffic.retired)
+    serving = (w for w in group.workers if w.number not in group.traffic.retired and not w.loss)
     return group.config.fixes.dead_worker and any(worker.has_exited() for worker in serving)
 
 

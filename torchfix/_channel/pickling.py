@@ -18,6 +18,7 @@ from .._base.patch import Site
 from .._base.transfer import Reducers
 
 T = TypeVar("T")
+Lock = Tuple[Callable[[], object], int, int]  # a weak reference to a map, its address and its size
 _serials = itertools.count()
 # The key names a message. An entry stays for as long as a reducer puts off its `detach()`.
 arrived: Dict[int, "Descriptors"] = {}
@@ -37,10 +38,12 @@ class Descriptors:
     """One message's descriptors. Dropping this closes those that have not been handed out."""
 
     maps: Dict[int, memoryview]  # the receiver's maps of its sender's segments
+    numbers: List[int] = []  # for `__del__`, if a Ctrl-C has unwound a worker inside `__init__`
 
     def __init__(self) -> None:
         self.message = os.getpid() << 40 | next(_serials)  # names it among those of all processes
-        self.numbers: List[int] = []  # Each is -1 once it has been handed out.
+        self.numbers = []  # Each is -1 once it has been handed out.
+        self.locks: List[Lock] = []  # the maps that have taken the place of those of segments
 
     def is_unclaimed(self) -> bool:
         return max(self.numbers) >= 0

@@ -4,8 +4,9 @@ import pickle
 import socket
 import struct
 from array import array
+from collections import deque
 from contextlib import suppress
-from typing import Dict, List, Optional, Tuple
+from typing import Deque, Dict, List, Optional, Tuple
 
 from .._base import stdlib
 from .._base.deferral import deferral
@@ -25,6 +26,8 @@ class Receiver:
     def __init__(self, end: socket.socket) -> None:
         self.end = end
         self.maps: Dict[int, memoryview] = {}  # by inode, of the segments that may come again
+        # Each of this epoch's latest batches, with its segments. Few programs prefetch more.
+        self.latest: Deque[Tuple[int, List[pickling.Lock]]] = deque(maxlen=32)
         self.is_under_way = False  # whether part of a packet has come
         self._start = b""  # of the frame, until its shortest length has come
         self._header: Tuple[int, ...] = ()
@@ -103,8 +106,11 @@ class Receiver:
         held = packet.descriptors
         if packet.lost is not None:
             return Failure(packet.batch, packet.lost)
+        if packet.batch == framing.NO_BATCH:
+            self.latest.clear()
         if held is not None:
             pickling.arrived[held.message] = held
+            self.latest.append((packet.batch, held.locks))
         try:
             if packet.kind == framing.FAILURE:
                 return Failure(packet.batch, failures.rebuild(*pickle.loads(packet.data)))

@@ -20,16 +20,17 @@ import ctypes
 import mmap
 import os
 import sys
+import weakref
 from _thread import allocate_lock
 from contextlib import contextmanager, suppress
 from functools import lru_cache
-from typing import Iterator, List, Optional, Tuple
+from typing import Iterator, List, Optional, Sequence, Tuple
 
 from . import files, pickling
 
 _AGE = 16  # A segment that this many messages have done without leaves the pool.
 _MOST = 64  # Each takes a descriptor. This is enough for four messages that have the most.
-_MAP_FIXED = 0x10
+_MAP_FIXED, _MADV_DONTFORK, _MADV_DOFORK = 0x10, 10, 11
 _counted = object()  # Each live map holds a reference to this.
 
 
@@ -82,9 +83,9 @@ def _mapped(descriptor: int, size: int, earlier: Optional[memoryview]) -> memory
     return map_file(descriptor, size + size // 4)
 
 
-def _locked_by(opening: int, memory: memoryview, size: int) -> memoryview:
-    """A view of that memory, which keeps the opening's lock for as long as it lives."""
-    return view(address_of(memory), size, (memory, map_file(opening, 1)))
+def _locked_by(lock: memoryview, memory: memoryview, size: int) -> memoryview:
+    """A view of that memory, which keeps a map of a locked opening for as long as it lives."""
+    return view(address_of(memory), size, (memory, lock))
 
 
 # In the worker.
@@ -134,7 +135,7 @@ class Segment:
         if size > self.size:
             self.resize(size)
         self._map = _mapped(self.descriptor, size, self._map)
-        return _locked_by(opening, self._map, size)
+        return _locked_by(map_file(opening, 1), self._map, size)
 
 
 @lru_cache(maxsize=None)
@@ -214,9 +215,15 @@ class Pool:
 
 def receive(reference: pickling.Reference, pooled: List[int], is_private: bool) -> memoryview:
     """All of a segment's memory. `pooled` has the inodes of those that may come again."""
-    maps = pickling.arrived[reference.message].maps
+    held = pickling.arrived[reference.message]
+    maps = held.maps
     for inode in maps.keys() - pooled:
         maps.pop(inode, None)
+
+    def noted(lock: memoryview) -> memoryview:
+        held.locks.append((weakref.ref(lock.obj), address_of(lock), len(lock)))
+        return lock
+
     with closing(reference.detach()) as opening:
         facts = os.fstat(opening)
         if not is_private and facts.st_ino in pooled:
@@ -224,5 +231,23 @@ def receive(reference: pickling.Reference, pooled: List[int], is_private: bool) 
             with suppress(OSError), closing(_reopen(opening)) as unlocked:
                 memory = _mapped(unlocked, facts.st_size, maps.get(facts.st_ino))
                 maps[facts.st_ino] = memory
-                return _locked_by(opening, memory, facts.st_size)
-        return map_file(opening, facts.st_size, is_private)
+                return _locked_by(noted(map_file(opening, 1)), memory, facts.st_size)
+        return noted(map_file(opening, facts.st_size, is_private))
+
+
+@contextmanager
+def not_inherited(locks: Sequence[pickling.Lock]) -> Iterator[None]:
+    """A child that is forked in this block does not get these maps, and so takes no segment."""
+    live = [(owner(), address, size) for owner, address, size in locks]  # This keeps them mapped.
+
+    def advise(advice: int) -> None:
+        for owner, address, size in live:
+            if owner is not None:
+                with suppress(OSError):
+                    files.call_libc("madvise", address, size, advice)
+
+    try:
+        advise(_MADV_DONTFORK)
+        yield
+    finally:
+        advise(_MADV_DOFORK)

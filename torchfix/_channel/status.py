@@ -50,6 +50,7 @@ class Status(_Structure):
     dumps: int  # how many requests for a stack that thread has answered
     taken: int  # how many messages it has taken off its socket
     put: int  # how many messages it has handed to its sender
+    has_raised: int  # 1 if an `Exception` has come out of the framework's loop
 
     def verdict(self, signum: int) -> int:
         return self.verdicts >> 2 * signum & 3
@@ -121,6 +122,13 @@ class Slot(NamedTuple):
     def read_dump(self) -> str:
         return os.read(self.rewind(), DUMP_BYTES).partition(b"\0")[0].decode(errors="replace")
 
+    def clear(self) -> None:
+        """The main process wipes what a dead worker has left, for the next one in its place."""
+        used = os.read(self.rewind(), DUMP_BYTES).rstrip(b"\0")
+        os.write(self.rewind(), bytes(len(used)))
+        os.lseek(self.file.descriptor, _rows_end(self.number), os.SEEK_SET)
+        os.write(self.file.descriptor, bytes(_ROW_BYTES))
+
     def write_dump(self, text: bytes) -> None:
         """The worker replaces all that is there. faulthandler then goes on after this text."""
         end = os.lseek(self.file.descriptor, 0, os.SEEK_CUR)
@@ -146,7 +154,8 @@ class StatusFile:
     def __init__(self, workers: int) -> None:
         descriptor, path = tempfile.mkstemp(prefix=PREFIX, dir=files.shared_folder())
         os.close(descriptor)
-        self._file, *self._unclaimed = map(File, system.reopen_and_remove(path, workers + 1))
+        self._file, *others = map(File, system.reopen_and_remove(path, workers + 1))
+        self._openings = dict(enumerate(others))
         self._workers = workers
         # The rows are written now because, once shared memory is full, a first touch is a SIGBUS.
         os.write(self._file.descriptor, bytes(_rows_end(workers)))
@@ -156,5 +165,8 @@ class StatusFile:
 
     def slots(self, worker: int) -> Tuple[Slot, Slot]:
         """One for the main process, and one to give to that worker."""
-        ours, theirs = self._file, self._unclaimed.pop()
-        return Slot(ours, worker, self._workers), Slot(theirs, worker, self._workers)
+        path = f"{system.PROC}/self/fd/{self._file.descriptor}"
+        theirs = self._openings.pop(worker, None) or File(os.open(path, os.O_RDWR))
+        if not os.path.exists(path):  # Only /proc can open the file again, for a replacement.
+            self._openings[worker] = theirs
+        return Slot(self._file, worker, self._workers), Slot(theirs, worker, self._workers)

@@ -77,7 +77,7 @@ def status(as_json: bool, clash: Optional[str]) -> int:
             rows.append((name, str(item["reason"])))
     rows += [(f"fix {name}", state(item)) for name, item in facts["fixes"].items()]
     for name, value in facts["settings"].items():
-        rows.append((name, f"{value:g}" if isinstance(value, float) else value or "not set"))
+        rows.append((name, f"{value:g}" if isinstance(value, (int, float)) else value or "not set"))
     rows.append(("start-up hook", ", ".join(facts["hooks"]) or "none"))
     rows.append(("name clash", _paint(clash, False) if clash else "none"))
     for name, text in rows:

@@ -14,7 +14,7 @@ from .._base.config import Config
 from .._base.wakeup import LockWakeup, PipeWakeup
 from .._channel import requests
 from .._channel.status import Header, Slot, StatusFile
-from .handle import WorkerHandle
+from .handle import Loss, WorkerHandle
 from .lifecycle import Lifecycle
 from .traffic import Traffic
 
@@ -38,7 +38,8 @@ class PinState:
         self.thread: Optional[threading.Thread] = None
         self.is_set_up = threading.Event()
         self.has_batch = False
-        self.news = LockWakeup()  # for a caller that waits for a pinned batch
+        self.news = LockWakeup()  # for a caller that waits for a pinned batch, or for a death
+        self.go_on = LockWakeup()  # for the thread, while the group has a vacancy
 
     def is_busy(self) -> bool:
         return self.thread is not None and (self.has_batch or not self.is_set_up.is_set())
@@ -62,10 +63,13 @@ class WorkerGroup:
         self.config, self.pid = config, os.getpid()
         self.transfer = config.transfer()
         self.lifecycle = Lifecycle()
-        self.traffic = Traffic(config.layout, config.size)
+        self.traffic = Traffic(config)
         self.pin, self.reporting = PinState(), threading.Lock()
         self.call: Optional[Call] = None
-        self.workers: List[WorkerHandle] = []
+        self.workers: List[WorkerHandle] = []  # the latest process in each place
+        self.lost: List[WorkerHandle] = []  # dead ones that the caller has yet to deal with
+        # Nothing is read from any worker while this is set. See `_caller/replacement.py`.
+        self.vacancy: Optional[WorkerHandle] = None
         self.endpoints: List[Endpoint] = []
         self.queues: List[object] = []  # the multiprocessing queues behind those
         self.oom_kills = processes.oom_kills() if config.fixes.stall_report else None
@@ -100,15 +104,40 @@ class WorkerGroup:
             self._owners.append(weakref.ref(owner))
 
     def batches_in_transit(self, worker: WorkerHandle) -> int:
-        return worker.status.put - self.traffic.received[worker.number]
+        return 0 if worker.has_hung_up else worker.status.put - worker.received
 
-    def add_worker(self) -> Tuple[WorkerHandle, Slot]:
-        """A handle, and the worker's own way to its status."""
+    def add_worker(self, number: int) -> Tuple[WorkerHandle, Slot]:
+        """A handle for that place, and the worker's own way to its status. If the place has had a
+        worker, the supervisor must be paused."""
         assert self._status_file is not None
-        ours, theirs = self._status_file.slots(len(self.workers))
+        formers = self.workers[number : number + 1]
+        for former in formers:
+            former.close()
+        ours, theirs = self._status_file.slots(number)
+        if formers:
+            ours.clear()
+            self.oom_kills = processes.oom_kills()
         status = ours.status(self._status_file.memory)
-        self.workers.append(WorkerHandle(ours, status, self.supervisor_wakeup))
-        return self.workers[-1], theirs
+        self.workers[number : number + 1] = [WorkerHandle(ours, status, self.supervisor_wakeup)]
+        return self.workers[number], theirs
+
+    def note_loss(self, worker: WorkerHandle, loss: Loss) -> None:
+        if self.config.survives_death:
+            worker.note_loss(loss)
+            self.lost.append(worker)
+        else:
+            self.request_stop(loss.error)
+
+    def note_hang_up(self, worker: WorkerHandle) -> None:
+        """The reader has come to the end of this worker's channel."""
+        if self.config.survives_death and worker.number not in self.traffic.retired:
+            self.vacancy = worker
+        worker.note_hang_up()
+        self.pin.news.wake()
+
+    def end_vacancy(self) -> None:
+        self.vacancy = None
+        self.pin.go_on.wake()
 
     def leave_shutdown_to_framework(self) -> None:
         """Replace the configuration, before the first worker. Only torch's own shutdown can stop
@@ -139,6 +168,7 @@ class WorkerGroup:
         for worker in self.workers:
             worker.status.stop = 1
         self.stopping.wake()
+        self.pin.go_on.wake()
         self.pin.news.wake()
         self.supervisor_wakeup.wake()
 

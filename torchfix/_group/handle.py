@@ -1,15 +1,28 @@
-"""The main process's handle on one worker."""
+"""The main process's handle on one worker process.
+
+Its `number` is its place, which the framework calls the worker's id. After a death the place gets a
+new handle, so whatever concerns the process is kept on the handle or is keyed by it.
+"""
 
 import os
+import socket
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.process import BaseProcess
-from typing import Optional
+from typing import NamedTuple, Optional
 
 from .._base import stdlib
 from .._base.wakeup import PipeWakeup
 from .._channel import control, framing
 from .._channel.status import IDLE, LOADING, Slot, Status
+
+
+class Loss(NamedTuple):
+    """How a worker has gone before its time, in words."""
+
+    pid: int
+    error: str  # for `next()` to raise
+    summary: str  # for one line, as in "is killed by signal: Killed. It was loading batch 3"
 
 
 class WorkerHandle:
@@ -20,6 +33,10 @@ class WorkerHandle:
         self.popen: Optional[stdlib.Popen] = None
         self.pid = 0  # until it has started
         self.is_terminated = False  # The program has called `Process.terminate()`.
+        self.timeout: Optional[Loss] = None  # The caller wants it killed, as it is stuck.
+        self.loss: Optional[Loss] = None  # It has died, and the iterator can go on.
+        self.has_hung_up = False  # All that it has sent has been read.
+        self.sent = self.received = 0  # counts of messages
         self.channel, self.far_channel = framing.socket_pair()
         self.control, self.far_control = control.socket_pair()
         self._lifeline: object  # Dropping this closes it.
@@ -50,6 +67,27 @@ class WorkerHandle:
         if self.popen is not None:
             self.popen.give_up()
         self.status.pid = 0
+
+    def end_as_stuck(self, timeout: Loss) -> None:
+        self.timeout = timeout
+        self._supervisor.wake()
+
+    def note_loss(self, loss: Loss) -> None:
+        """The channel's reader gets what is in the socket and then its end, even if a child that
+        the worker has forked still holds the other side."""
+        self.loss = loss
+        self._close_far_ends()  # They are still open if it has died inside `Process.start`.
+        with suppress(OSError):
+            self.channel.shutdown(socket.SHUT_RDWR)
+
+    def note_sent(self) -> None:
+        self.sent += 1
+
+    def note_received(self) -> None:
+        self.received += 1
+
+    def note_hang_up(self) -> None:
+        self.has_hung_up = True
 
     def ask(self, request: bytes) -> bool:
         with suppress(OSError):

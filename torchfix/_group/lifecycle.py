@@ -14,9 +14,9 @@ AFTER_SIGTERM = 60.0  # For this long after a handled SIGTERM, every wait has a 
 
 
 class Phase(Enum):
-    STARTING = "the constructor is running"
+    STARTING = "the caller is starting workers"
     RUNNING = "the workers serve"
-    CANCELLED = "a stop is requested, and the constructor is still running"
+    CANCELLED = "a stop is requested, and the caller is still starting workers"
     STOPPING = "the workers are on their way out"
     STOPPED = "they have gone, and every descriptor is closed"
 
@@ -66,8 +66,13 @@ class Lifecycle:
     # Transitions between phases.
 
     def start(self) -> None:
-        """The constructor has returned or raised."""
+        """The constructor, or a worker's replacement, has returned or raised."""
         self._has_started = True
+
+    def restart(self) -> None:
+        """A worker is to be replaced. Check for a stop after this: one that was requested earlier
+        may finish at any moment, whereas a later one waits for `start`."""
+        self._has_started = False
 
     def stop(self, busy: FrozenSet[int] = frozenset()) -> None:
         """The first request starts the grace."""

@@ -7,6 +7,12 @@ from .._channel import status
 from . import stacks
 from .facts import Worker
 
+GOES_ON = "If you call next() again, a new worker goes on."
+GOES_ON_OR_RETRIES = f"{GOES_ON} With TORCHFIX_RETRIES, one does so without this error."
+SHARE_LOST = "The rest of that worker's share is lost, as a stream cannot be replayed."
+TASKS_LOST = "That worker is not replaced, so the batches that it owes are lost."
+OTHERS_GO_ON = "If you call next() again, any other workers go on."
+
 
 class Death(NamedTuple):
     pid: int
@@ -37,24 +43,36 @@ class Evidence(NamedTuple):
 
 def headline(death: Death) -> str:
     """Programs match both of torch's texts, so both are here whole."""
-    if death.signum:
-        how = f"is killed by signal: {system.describe(death.signum)}"
-    elif death.exit_code is not None:
-        how = f"exited unexpectedly with exit code {death.exit_code}"
-        how += f" (0x{death.exit_code:X})" if death.is_exception else ""
-    elif death.has_started:
-        how = "exited unexpectedly, and something else took its exit status"
-    else:
-        how = "exited unexpectedly"
     also = f"DataLoader worker (pid(s) {death.pid}) exited unexpectedly"
-    return f"DataLoader worker (pid {death.pid}) {how}. {also}"
+    return f"DataLoader worker (pid {death.pid}) {how(death)}. {also}"
+
+
+def how(death: Death) -> str:
+    if death.signum:
+        return f"is killed by signal: {system.describe(death.signum)}"
+    if death.exit_code is not None:
+        in_hex = f" (0x{death.exit_code:X})" if death.is_exception else ""
+        return f"exited unexpectedly with exit code {death.exit_code}{in_hex}"
+    if death.has_started:
+        return "exited unexpectedly, and something else took its exit status"
+    return "exited unexpectedly"
+
+
+def retried(batch: int, tries: int, retries: int) -> str:
+    return f"Batch {batch} is tried again ({tries} of {retries})."
+
+
+def cost(batch: Optional[int], tries: int) -> str:
+    if batch is None:
+        return "No batch is lost."
+    return f"Batch {batch} is lost{f', after {tries} tries' if tries > 1 else ''}."
 
 
 def explain(death: Death, worker: Worker, evidence: Evidence) -> List[str]:
-    return [f"worker {worker.number} {_doing(worker)}.", *_cause(death, worker, evidence)]
+    return [f"worker {worker.number} {doing(worker)}.", *_cause(death, worker, evidence)]
 
 
-def _doing(worker: Worker) -> str:
+def doing(worker: Worker) -> str:
     if worker.state == status.LOADING:
         return f"was loading {worker.in_hand}"
     if worker.state == status.UNPICKLING:

@@ -8,7 +8,7 @@ from typing import List, Optional, Sequence
 from .._base import clock, frames, system
 from .._channel import requests
 from .._group.group import Call, WorkerGroup
-from .._group.handle import WorkerHandle
+from .._group.handle import Loss, WorkerHandle
 from . import death, gather, loaders, log, stacks, stall
 from .facts import Worker
 
@@ -54,26 +54,42 @@ def on_sigterm(group: WorkerGroup) -> None:
 
 
 def on_timeout(group: WorkerGroup, error: BaseException, waited: float) -> None:
-    if group.config.timeout:
-        error.args = (f"{error}\n{log.prefix()}that limit is TORCHFIX_TIMEOUT_SECONDS.",)
-    _explain(group, error, waited)
+    error.args = (_with_state(group, _with_limit(group, str(error))),)
+    log.emit("timeout", str(error), seconds=round(waited, 1))
+
+
+def timeout_text(group: WorkerGroup, seconds: float) -> str:
+    """For a time-out that we raise. It begins with torch's words, which programs match."""
+    return _with_state(group, _with_limit(group, f"DataLoader timed out after {seconds} seconds"))
+
+
+def on_stuck(group: WorkerGroup, worker: WorkerHandle, seconds: float) -> Loss:
+    """This worker is about to be killed for a time-out."""
+    error = timeout_text(group, seconds)
+    text = f"DataLoader worker {worker.number} (pid {worker.pid}) is stuck, and is killed."
+    log.emit("worker_kill", f"{text} {error}", worker_pid=worker.pid)
+    return Loss(worker.pid, error, _summary(group, worker, f"timed out after {seconds:g} s"))
+
+
+def _with_limit(group: WorkerGroup, text: str) -> str:
+    note = f"\n{log.prefix()}that limit is TORCHFIX_TIMEOUT_SECONDS."
+    return text + note if group.config.timeout else text
 
 
 def sigterm_error(group: WorkerGroup, waited: float) -> RuntimeError:
-    error = RuntimeError(
+    text = _with_state(
+        group,
         f"DataLoader has waited {_span(waited)} for a batch since {_TERM}. This error gives the "
-        "program time to save; the iterator can go on."
+        "program time to save; the iterator can go on.",
     )
-    _explain(group, error, waited)
-    return error
+    log.emit("timeout", text, seconds=round(waited, 1))
+    return RuntimeError(text)
 
 
-def _explain(group: WorkerGroup, error: BaseException, waited: float) -> None:
-    """Add the stall report to the error's text."""
+def _with_state(group: WorkerGroup, text: str) -> str:
+    """Add the stall report to an error's text."""
     lines = _describe(group, patience=0.5) if group.config.fixes.stall_report else []
-    if lines:
-        error.args = ("\n".join([str(error), f"{log.prefix()}the state of the loader:", *lines]),)
-    log.emit("timeout", str(error), seconds=round(waited, 1))
+    return "\n".join([text, f"{log.prefix()}the state of the loader:", *lines]) if lines else text
 
 
 def on_slow_stop(workers: Sequence[Worker], waited: float, grace: float) -> None:
@@ -95,8 +111,7 @@ def on_kill(worker: WorkerHandle) -> None:
     log.emit("worker_kill", text, worker_pid=worker.pid)
 
 
-def on_death(group: WorkerGroup, worker: WorkerHandle, pid: int, code: Optional[int]) -> str:
-    """Returns the text of the error."""
+def on_death(group: WorkerGroup, worker: WorkerHandle, pid: int, code: Optional[int]) -> Loss:
     facts = death.Death(pid, code, worker.status.order, has_started=worker.popen is not None)
     text = death.headline(facts)
     if group.config.fixes.stall_report:
@@ -106,7 +121,21 @@ def on_death(group: WorkerGroup, worker: WorkerHandle, pid: int, code: Optional[
             )
             text += f"\n{log.prefix()}" + "\n".join(lines)
     log.emit("worker_death", text, worker_pid=pid)
-    return text
+    return Loss(pid, text, _summary(group, worker, death.how(facts)))
+
+
+def _summary(group: WorkerGroup, worker: WorkerHandle, how: str) -> str:
+    with suppress(Exception):  # An index may have a `__repr__` of its own.
+        how += f". It {death.doing(gather.worker(group, worker))}"
+    return " ".join(how.split())  # That `__repr__` may have several lines.
+
+
+def on_replacement(old: WorkerHandle, new: WorkerHandle, outcome: str) -> None:
+    assert old.loss is not None
+    pid, new_pid = old.loss.pid, new.loss.pid if new.loss else new.pid
+    text = f"DataLoader worker {old.number} (pid {pid}) {old.loss.summary}. {outcome}".strip()
+    log.emit("worker_replaced", f"{text} Its replacement has pid {new_pid}.", worker_pid=pid)
+    log.flush()  # The program may end next.
 
 
 def on_dataset_error(kind: str, origin: str, traceback: str) -> None:

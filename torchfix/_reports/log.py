@@ -32,11 +32,12 @@ LEVELS = {
     "cut_short": logging.WARNING,
     "worker_death": logging.ERROR,
     "worker_kill": logging.WARNING,
+    "worker_replaced": logging.WARNING,
     "dataset_error": logging.INFO,
     "stock": logging.INFO,
 }
 # Without a handler, only these go to stderr. The others repeat an exception, or are routine.
-_PRINTED = ("stall", "interrupt", "sigterm", "slow_stop", "cut_short")
+_PRINTED = ("stall", "interrupt", "sigterm", "slow_stop", "cut_short", "worker_replaced")
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
 _RANKS = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
 

@@ -39,7 +39,7 @@ class _Stop:
 class Escalation:
     def __init__(self, group: WorkerGroup) -> None:
         self._group = group
-        self._stops: Dict[int, _Stop] = {}
+        self._stops: Dict[WorkerHandle, _Stop] = {}
         self._slow: Set[int] = set()  # the workers that did not exit as soon as they were asked to
         self._has_said_why = False
         self._stacks: Optional[Dict[int, Stack]] = None
@@ -54,12 +54,15 @@ class Escalation:
         )
         overrun = float("-inf") if is_hurried else self._overrun(live, now)
         overdue = []
+        self._stops = {worker: self._stops[worker] for worker in live if worker in self._stops}
         for worker in live:
-            stop = self._stops.get(worker.number)
+            stop = self._stops.get(worker)
             # 1. During the grace, a worker finishes the sample in hand and exits by itself.
             # 2. It gets its order.
             if stop is None:
-                if worker.is_terminated:
+                if worker.timeout:
+                    self._kill_stuck(worker)
+                elif worker.is_terminated:
                     self.order(worker, status.TERMINATE)
                 elif is_hurried:
                     self.order(worker, status.UNWIND)
@@ -90,11 +93,19 @@ class Escalation:
 
     def order(self, worker: WorkerHandle, order: int) -> None:
         """Tell a worker to unwind, to exit, or to die of a signal. The first order stands."""
-        if worker.number not in self._stops:
-            worker.status.order, self._stops[worker.number] = order, _Stop()
+        if worker not in self._stops:
+            worker.status.order, self._stops[worker] = order, _Stop()
             if order == status.TERMINATE and not _obeys(worker):
                 processes.send(worker.pid, signal.SIGTERM)
             _remind(worker)
+
+    def _kill_stuck(self, worker: WorkerHandle) -> None:
+        """A batch is to be tried again after its time-out. If we unwound this worker, a dataset's
+        bare `except:` could finish that batch with another sample. Its children go too, because a
+        hung read is often a hung subprocess, and each time-out would leave one behind."""
+        worker.status.order, self._stops[worker] = processes.KILL, _Stop()
+        self._stops[worker].killed_at = clock.now()
+        processes.kill_trees([worker.pid])
 
     def _overrun(self, live: List[WorkerHandle], now: float) -> float:
         """The seconds since the end of the grace, which are negative until then."""

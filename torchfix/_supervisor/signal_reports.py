@@ -75,6 +75,7 @@ class SignalReports:
             elif now - when > WINDOW:
                 self._settle(key, status.OWN)
         self._expected = {key: when for key, when in self._expected.items() if now - when <= WINDOW}
+        self._unasked = {key for key in self._unasked if not key[0].loss}
         for worker in self._tickets.keys() - {worker for worker, _ in self._reported}:
             worker.status.answered = self._tickets.pop(worker)
         if seen.get(signal.SIGINT) != self._seen.get(signal.SIGINT) and deferral.ctrl_c_raises():
@@ -103,4 +104,5 @@ class SignalReports:
 def _is_held_up(worker: WorkerHandle, signum: int) -> bool:
     """A worker that is starting, stopped or stuck on a disk takes its signal much later."""
     pending = processes.details(worker.pid).get("ShdPnd", "0") if worker.is_live else "0"
-    return worker.status.state == status.STARTING or processes.in_mask(pending, signum)
+    is_starting = worker.status.state == status.STARTING and not worker.loss
+    return is_starting or processes.in_mask(pending, signum)

@@ -8,7 +8,7 @@ import os
 import threading
 from contextlib import suppress
 from functools import partial
-from typing import Dict, List, Optional
+from typing import Dict, List, Optional, Tuple
 
 from .._base import clock, processes, received, signals, stdlib
 from .._base.protocols import Source
@@ -31,7 +31,7 @@ class Supervisor:
         self._escalation = Escalation(group)
         self._signals = SignalReports(group, self._escalation)
         self._clock = StallClock(group.config.stall, gather.is_paused)
-        self._hung_up_at: Dict[Source, float] = {}
+        self._hung_up_at: Dict[Tuple[Source, WorkerHandle], float] = {}
         self._has_named_semaphores = group.config.method != "fork"
         self._thread: Optional[threading.Thread] = None
         self._is_pausing = False
@@ -126,14 +126,16 @@ class Supervisor:
         sources.update({w.popen.sentinel: w for w in live if w.popen})
         is_escalating = is_stopping or any(worker.status.order for worker in live)
         seconds = REPEAT if is_escalating or self._signals.is_busy else self._clock.interval()
-        hang_ups = [when for source, when in self._hung_up_at.items() if source in sources]
+        # A replacement's sentinel may have the number of the dead worker's.
+        hang_ups = {key: when for key, when in self._hung_up_at.items() if key in sources.items()}
+        self._hung_up_at = hang_ups
         if hang_ups and may_reap:
             # An exit status follows a hang-up in a moment, unless the dataset has only closed our
             # socket. So look again soon, and then less and less often.
-            seconds = min(seconds, max(0.001, clock.now() - max(hang_ups)))
+            seconds = min(seconds, max(0.001, clock.now() - max(hang_ups.values())))
         requests, news = group.requests, (received.pipe or [None])[0]
         ours = [each for each in (wakeup, requests, news) if each]
-        still_open = [source for source in sources if source not in self._hung_up_at]
+        still_open = [key[0] for key in sources.items() if key not in hang_ups]
         for source in processes.readable([*ours, *still_open], seconds):
             if source is wakeup:
                 wakeup.recv_bytes()
@@ -144,22 +146,25 @@ class Supervisor:
             elif source is news:
                 continue  # `judge` reads that.
             elif isinstance(source, int) or not self._signals.read(sources[source]):
-                self._hung_up_at[source] = clock.now()
+                hang_ups[source, sources[source]] = clock.now()
         self._signals.judge()
         polled_at = clock.now()
         for worker in live:
-            if may_reap and worker.has_exited():
+            if may_reap and (worker.has_exited() or not worker.is_live):  # It may outlive SIGKILL.
                 self._on_exit(worker)
         return polled_at
 
     def _on_exit(self, worker: WorkerHandle) -> None:
         group, code = self.group, worker.popen.exit_code if worker.popen else None
-        worker.give_up()
         has_retired = worker.number in group.traffic.retired and not code
         if group.config.fixes.dead_worker and not (
             has_retired or group.lifecycle.is_stop_requested
         ):
-            group.request_stop(events.on_death(group, worker, worker.pid, code))
+            group.note_loss(
+                worker, worker.timeout or events.on_death(group, worker, worker.pid, code)
+            )
+        worker.give_up()
+        group.pin.news.wake()
 
     def _finish(self) -> None:
         group = self.group

@@ -59,6 +59,7 @@ def main(
         # Native code may replace a WorkerExit on its way: `os.stat` makes it a SystemError.
         causes = (error, error.__cause__, error.__context__)
         if not {WorkerExit, samples.Stopped}.intersection(map(type, causes)):
+            _status.has_raised = isinstance(error, Exception)
             results.finish()
             raise
     # The traceback has gone, so an iterable's generator has been closed by now.

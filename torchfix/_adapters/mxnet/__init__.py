@@ -67,7 +67,7 @@ class Gluon14(Layout):
     def stands_for(self, thing: Any) -> Sequence[object]:
         return (vars(thing).get("_worker_pool"),)  # A loader and its iterators all have it.
 
-    def failed_batch(self, batch: int, worker: int, error: Exception) -> Message:
+    def failed_batch(self, batch: int, worker: int, error: BaseException) -> Message:
         from .pool import ERROR
 
         return batch, (ERROR, error)

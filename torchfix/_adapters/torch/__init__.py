@@ -27,7 +27,7 @@ class Torch04(Layout):
     register_pids = "_update_worker_pids"
     data_queue, shutdown_flag, pids_flag = "data_queue", "shutdown", "worker_pids_set"
     pin_thread, pin_flag = "worker_manager_thread", "pin_memory"
-    timeout = "timeout"
+    timeout, workers = "timeout", "workers"
     worker_loop = "_worker_loop"
     worker_arguments: Sequence[str] = ("dataset", "index_queue", "data_queue", "collate_fn")
     native_handlers = ("torch.utils.data.dataloader", "_set_worker_signal_handlers")
@@ -65,7 +65,7 @@ class Torch04(Layout):
         is_map = not getattr(loader, "_dataset_kind", 0)
         return is_map and type(getattr(loader, "batch_sampler", None)) is plain
 
-    def failed_batch(self, batch: int, worker: int, error: Exception) -> Message:
+    def failed_batch(self, batch: int, worker: int, error: BaseException) -> Message:
         def reraise() -> None:
             raise error
 
@@ -124,6 +124,10 @@ class Torch12(Torch11):
         *("dataset_kind", "dataset", "index_queue", "data_queue", "done_event"),
         "auto_collation",
     )
+    workers_status = "workers_status"
+
+    def ends_stream(self, message: Message) -> bool:
+        return type(self.data_in(message)).__name__ == "_IterableDatasetStopIteration"
 
     def sample_probe(self, args: Sequence[Any]) -> SampleProbe:
         iterable, dataset, auto_collation = args[0], args[1], args[5]
@@ -154,7 +158,7 @@ class Torch13(Torch12):
     reset = "_reset"  # from 1.7
     data_queue, shutdown_flag, pids_flag = "_data_queue", "_shutdown", "_worker_pids_set"
     pin_thread, pin_flag = "_pin_memory_thread", "_pin_memory"
-    timeout = "_timeout"
+    timeout, workers, workers_status = "_timeout", "_workers", "_workers_status"
 
     def skip_exit_hook(self, iterator: Any) -> None:
         # From 2.13, this puts the iterator in a WeakSet, whose callback could swallow a Ctrl-C.
