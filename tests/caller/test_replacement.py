@@ -52,6 +52,7 @@ from support import (
 )
 
 import torchfix
+from torchfix._base import processes
 from torchfix._doctor import parts
 from torchfix._doctor.harness import KILL, Job, is_running
 from torchfix._doctor.parts import Samples, index_of, loader, say
@@ -60,6 +61,7 @@ RETRY = {"TORCHFIX_RETRIES": "2", **LOGGED}
 pinning = pytest.mark.parametrize("pin", [False, True])
 goes_on_alone = pytest.mark.skipif(RELEASE < (1, 2), reason="needs torch 1.2")
 pytestmark = fix("dead_worker")
+as_on_stock = fix("dead_worker", only_if=False)
 
 
 def quiet(dataset, pin=False, **options):
@@ -75,7 +77,7 @@ def replacements():
 
 def kill(worker):
     """Return when torchfix has seen this death, and not only the system."""
-    os.kill(worker.pid, KILL)
+    processes.send(worker.pid, KILL)
     until(lambda: worker.pid not in [each["pid"] for each in states()])
 
 
@@ -102,6 +104,7 @@ def test_a_death_costs_one_error_and_the_batch_in_hand(pin, at):
 
 @goes_on_alone
 @parity
+@as_on_stock
 def test_a_loop_that_skips_errors_ends_as_on_stock():
     def epoch():  # Stock raises from a signal handler, which it installs only on the main thread.
         seen, errors = skipping_errors(quiet(Samples(20, dies_at(1)), timeout=1))
@@ -156,6 +159,7 @@ def test_two_deaths_at_once_are_two_errors(pin):
 
 
 @job
+@as_on_stock
 def test_a_kept_error_keeps_no_worker():
     gc.disable()
     with pytest.raises(RuntimeError, match=KILLED) as kept:
@@ -365,6 +369,7 @@ def test_a_batch_that_always_hangs_ends_in_torchs_error():
 
 @posix("fork")
 @job(start_method="fork", **LOGGED)
+@as_on_stock
 def test_without_retries_a_time_out_leaves_the_worker_alone():
     batches = iter(quiet(Samples(2, lambda index: parts.wait_for()), timeout=0.2))
     with pytest.raises(RuntimeError, match="timed out"):
@@ -459,6 +464,7 @@ def raises(index):
 
 
 @job(**RETRY)
+@as_on_stock
 def test_an_exception_of_the_dataset_is_not_tried_again():
     with pytest.raises(ValueError):
         list(quiet(Samples(1, raises)))
@@ -470,6 +476,7 @@ def raise_in_worker_init_fn():
         list(quiet(Samples(1), num_workers=1, worker_init_fn=raises))
 
 
+@as_on_stock
 def test_nor_is_one_of_worker_init_fn(launch):
     job = launch(raise_in_worker_init_fn, **RETRY)
     job.finish(tracebacks=int(RELEASE < (1, 2)))
@@ -550,6 +557,31 @@ def test_a_caught_ctrl_c_during_a_slow_replacement_costs_nothing():
     with open("out") as out:
         assert not is_running(int(re.findall(r"start (\d+)", out.read())[1]))
     assert indices(batches) == list(range(4)) and len(replacements()) == 1
+
+
+@posix("fork")
+@job(start_method="fork", **RETRY)
+@pytest.mark.parametrize("change", ["start_method", "disable"])
+def test_the_new_worker_starts_as_the_first_did_whatever_has_changed_since(change):
+    batches = iter(quiet(Large(12, lambda index: dies_at(6)(index))))
+    seen = take(batches, 1)
+    if change == "disable":
+        torchfix.disable()
+    else:
+        multiprocessing.set_start_method("spawn", force=True)
+    assert seen + indices(batches) == list(range(12)) and len(replacements()) == 1
+
+
+@linux("/proc")
+@job(4 * Job.patience, start_method="forkserver", **RETRY)
+@pytest.mark.once
+def test_the_fork_server_can_die_too():
+    batches = iter(quiet(Samples(12), num_workers=1))
+    seen = take(batches, 1)
+    (worker,) = workers_of(batches)
+    os.kill(int(processes.stat(worker.pid)[1]), KILL)
+    kill(worker)
+    assert seen + indices(batches) == list(range(12))
 
 
 def with_forks(*outcomes):
@@ -656,6 +688,7 @@ def test_replacements_leak_nothing(pin):
 
 
 @job
+@as_on_stock
 def test_a_dataset_that_holds_its_iterator_is_collected():
     dataset = Samples()
     dataset.iterator = iter(quiet(dataset))

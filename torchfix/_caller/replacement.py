@@ -17,6 +17,7 @@ worker that the program has terminated. The iterator then goes on without them, 
 """
 
 import hashlib
+import multiprocessing
 import traceback
 import weakref
 from queue import Empty
@@ -246,6 +247,8 @@ class Places(Endpoint):
         if group.config.method != "fork":  # It answers for signals while the new worker imports.
             self._supervisor.start()
         recipe = _with_new_seed(state.recipes[place], place, self._generations[place] + 1)
+        if recipe.context.get_start_method() != group.config.method:  # The program has set another.
+            recipe = recipe._replace(context=multiprocessing.get_context(group.config.method))
         process = launcher.make(recipe, new, slot)
         process.daemon = processes[place].daemon
         # The other workers' batches have piled up behind the dead one's. A forked worker would keep

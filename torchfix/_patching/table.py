@@ -41,7 +41,7 @@ ROWS = (
     Row(LOAD, "{iterator}._torchfix_del", "_caller.finalizers:default",
         "A new name, for the finalizer that was there."),
     Row(LOAD, "{iterator}._next_data", "_adapters.torchdata:next_data",
-        "Remembers the checkpoint from before each batch, and counts a lost one.", only="torchdata"),
+        "Remembers the checkpoint from before each batch, and counts lost ones.", only="torchdata"),
     Row(LOAD, "{iterator}.state_dict", "_adapters.torchdata:state_dict",
         "Leaves out a batch that an interrupt has held up, and refuses a wrong checkpoint.",
         only="torchdata"),

@@ -103,9 +103,9 @@ class Escalation:
         """A batch is to be tried again after its time-out. If we unwound this worker, a dataset's
         bare `except:` could finish that batch with another sample. Its children go too, because a
         hung read is often a hung subprocess, and each time-out would leave one behind."""
+        processes.kill_trees([worker.pid])
         worker.status.order, self._stops[worker] = processes.KILL, _Stop()
         self._stops[worker].killed_at = clock.now()
-        processes.kill_trees([worker.pid])
 
     def _overrun(self, live: List[WorkerHandle], now: float) -> float:
         """The seconds since the end of the grace, which are negative until then."""
