@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import mmap
 import multiprocessing
 import os
 import random
@@ -36,6 +37,7 @@ from support import (
     indices,
     iterable,
     job,
+    large,
     linux,
     parity,
     persistent,
@@ -144,6 +146,15 @@ def test_the_error_does_not_wait_for_a_slow_worker(pin):
         next(batches)
     allow()
     assert indices(batches) == [0, 2, 3, 4, 5]
+
+
+@job(start_method="fork")
+def test_nor_for_the_batches_that_are_ready():
+    batches = iter(quiet(Samples(6, lambda index: index or parts.wait_for())))
+    when(lambda: batches._torchfix.group.traffic.answers[1] == 2, allow)
+    assert take(batches, 1) == [0]
+    kill(workers_of(batches)[1])
+    pytest.raises(RuntimeError, next, batches).match(KILLED)
 
 
 @job
@@ -394,6 +405,17 @@ def test_a_stream_loses_the_rest_of_one_share_and_says_so(pin, at):
 
 
 @iterable
+@job
+@pinning
+def test_a_stream_keeps_the_batches_that_the_dead_worker_had_sent(pin):
+    batches = iter(quiet(Stream(12), pin))
+    until(lambda: batches._torchfix.group.workers[0].status.put == 2)
+    all_idle()
+    kill(workers_of(batches)[0])
+    assert skipping_errors(batches)[0] == [0, 1, 2, 3, 5, 7, 9, 11]
+
+
+@iterable
 @job(start_method="fork")
 @pinning
 def test_a_stream_goes_on_when_the_dead_worker_owed_nothing_and_another_is_slow(pin):
@@ -526,18 +548,19 @@ class Arrival:
         return self.action, ()
 
 
-def dies_in_the_first_and_third_start():
+def dies_in_some_starts():
     say("start")
-    if said("start") in (1, 3):
+    if said("start") in (1, 3, 5):
         os.kill(os.getpid(), KILL)
 
 
 @job(4 * Job.patience, start_method="spawn", **RETRY)
 @pytest.mark.once
 def test_a_death_inside_the_start_of_a_spawned_worker_is_tried_again():
-    dataset = Heavy(4, dies_at(2), dies_in_the_first_and_third_start)
+    dataset = Heavy(4, dies_at(2), dies_in_some_starts)
     assert indices(quiet(dataset, num_workers=1)) == list(range(4))
     assert said("start") == 4 and len(replacements()) == 3
+    iter(quiet(dataset, num_workers=1))._shutdown_workers()  # This joins what has never started.
 
 
 def blocks_in_the_second_start():
@@ -699,16 +722,19 @@ def test_a_dataset_that_holds_its_iterator_is_collected():
     all_gone(PROMPT)
 
 
+def count_locks():
+    """A tensor keeps its segment from being used again by a map of one page, and an array by a
+    private map. On an old torch, a tensor is copied out."""
+    with open("/proc/self/maps") as maps:
+        found = re.findall(r"(?m)^(\w+)-(\w+) ...(.) .*memfd:torchfix ", maps.read())
+    return sum(kind == "p" or int(b, 16) - int(a, 16) == mmap.PAGESIZE for a, b, kind in found)
+
+
 def counts_inherited_locks(index):
     if index == 0 and not said("died0"):
         until(lambda: said("sent"))
     dies_at(0)(index)
-    with open("/proc/self/maps") as maps:
-        inherited = re.findall(r"(?m)^(\w+)-(\w+) .*memfd:torchfix ", maps.read())
-    pages = sum(
-        int(end, 16) - int(start, 16) == os.sysconf("SC_PAGESIZE") for start, end in inherited
-    )
-    return torch.full((40_000,), float(pages if index == 0 else index))
+    return large(count_locks()), large(0).numpy()
 
 
 @linux("segments")
@@ -717,10 +743,10 @@ def test_a_new_worker_does_not_keep_the_memory_of_the_batches_that_were_waiting(
     batches = iter(quiet(Calls(4, counts_inherited_locks), collate_fn=first))
     traffic = batches._torchfix.group.traffic
     when(lambda: traffic.answers[1] == 2, say, "sent")
-    zeroth, one = next(batches), next(batches)
-    assert index_of(zeroth) == 0
-    # The program's own children still inherit them.
-    child = multiprocessing.Process(target=lambda: say("sum", int(one.sum())))
+    kept = list(batches)
+    assert index_of(kept[0][0]) == 0
+    # A child of the program's may read these, and so has to keep them as they are.
+    child = multiprocessing.Process(target=lambda: sys.exit(count_locks()))
     child.start()
     child.join()
-    assert child.exitcode == 0
+    assert child.exitcode == count_locks() >= 4

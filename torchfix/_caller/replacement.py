@@ -21,10 +21,10 @@ import multiprocessing
 import traceback
 import weakref
 from queue import Empty
-from typing import Callable, Dict, Optional, Set
+from typing import Callable, Dict, Optional, Set, cast
 
 from .._base.deferral import deferral
-from .._base.protocols import Message
+from .._base.protocols import Message, ProcessContext
 from .._base.settings import DEFAULT_GRACE
 from .._channel import segments, status
 from .._group.group import Endpoint
@@ -248,7 +248,8 @@ class Places(Endpoint):
             self._supervisor.start()
         recipe = _with_new_seed(state.recipes[place], place, self._generations[place] + 1)
         if recipe.context.get_start_method() != group.config.method:  # The program has set another.
-            recipe = recipe._replace(context=multiprocessing.get_context(group.config.method))
+            former = cast(ProcessContext, multiprocessing.get_context(group.config.method))
+            recipe = recipe._replace(context=former)
         process = launcher.make(recipe, new, slot)
         process.daemon = processes[place].daemon
         # The other workers' batches have piled up behind the dead one's. A forked worker would keep
