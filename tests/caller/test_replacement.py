@@ -14,6 +14,7 @@ import threading
 import time
 import weakref
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -234,6 +235,15 @@ def test_each_batch_has_its_own_tries_and_then_the_error_comes(pin):
     seen, errors = skipping_errors(quiet(Samples(8, dies_at(1, 3, times=99)), pin))
     assert seen == [0, 2, 4, 5, 6, 7] and said("died1") == said("died3") == 3
     assert "Batch 1 is lost, after 3 tries" in errors[0] and "sample 3" in errors[1]
+
+
+@job(**RETRY)
+def test_the_manuals_loop_leaves_out_a_batch_that_always_fails():
+    manual = Path(__file__).resolve().parents[2] / "docs" / "recipes.md"
+    (code,) = re.findall(r"(?s)run as skip.py -->\n```python\n(.*?)```", manual.read_text("utf-8"))
+    seen = []
+    exec(code, {"loader": quiet(Samples(4, dies_at(1, times=99))), "train_step": seen.append})
+    assert indices(seen) == [0, 2, 3]
 
 
 def says_loaded(index):
