@@ -105,7 +105,8 @@ class Layout:
         return getattr(call.loader, "dataset", None)
 
     def is_stream(self, call: Construction) -> bool:
-        return bool(getattr(call.loader, "_dataset_kind", 0))
+        """Whether the dataset is an iterable one."""
+        return False
 
     def can_replace(self, call: Construction) -> bool:
         """Whether a new worker, given a dead one's tasks, would load the same batches."""

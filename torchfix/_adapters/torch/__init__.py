@@ -6,7 +6,7 @@ from contextlib import suppress
 from types import MethodType
 from typing import TYPE_CHECKING, Any, List, Optional, Sequence, Tuple
 
-from ..._base.layout import Builder, Layout, SampleProbe
+from ..._base.layout import Builder, Construction, Layout, SampleProbe
 from ..._base.protocols import Message
 from .. import release_of
 
@@ -125,6 +125,13 @@ class Torch12(Torch11):
         "auto_collation",
     )
     workers_status = "workers_status"
+
+    def is_stream(self, call: Construction) -> bool:
+        # 1.2 has another name for that attribute, and fastai sets it for a dataset of its own kind.
+        is_iterable = isinstance(
+            self.dataset(call), sys.modules["torch.utils.data"].IterableDataset
+        )
+        return is_iterable or bool(getattr(call.loader, "_dataset_kind", 0))
 
     def ends_stream(self, message: Message) -> bool:
         return type(self.data_in(message)).__name__ == "_IterableDatasetStopIteration"
