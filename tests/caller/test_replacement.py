@@ -703,12 +703,12 @@ def test_a_new_worker_bears_the_jobs_signals_and_dies_with_the_main_process(laun
 @job(start_method="fork", TORCHFIX_RETRIES="1")
 @pinning
 def test_replacements_leak_nothing(pin):
-    def count():
-        return descriptors(), len(os.listdir("/proc/self/task"))
+    def threads():
+        return len(os.listdir("/proc/self/task"))
 
     gc.disable()
     skipping_errors(quiet(Large(4, dies_at(1, times=2)), pin))
-    before = count()
+    before, most = descriptors(), threads()  # One of those may be about to end.
     work = partial(both, dies_at(*range(4, 40, 2)), dies_at(41, times=2))
     batches = iter(quiet(Large(60, work), pin))
     take(batches, 8)
@@ -717,7 +717,7 @@ def test_replacements_leak_nothing(pin):
     assert descriptors() <= early + 2  # A batch that is being received has one.
     assert len(skipping_errors(batches)[1]) == 1
     del batches
-    until(lambda: count() == before, PROMPT)
+    until(lambda: descriptors() == before and threads() <= most, PROMPT)
 
 
 @job
