@@ -19,6 +19,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import (
+    ITERATOR,
     KILLED,
     LOGGED,
     OPTIONS,
@@ -106,7 +107,7 @@ def test_a_death_costs_one_error_and_the_batch_in_hand(pin, at):
 
 
 @goes_on_alone
-@parity
+@parity(start_method="fork")
 @as_on_stock
 def test_a_loop_that_skips_errors_ends_as_on_stock():
     def epoch():  # Stock raises from a signal handler, which it installs only on the main thread.
@@ -534,6 +535,27 @@ def test_what_the_program_ends_is_not_replaced(how):
             pytest.raises(RuntimeError, next, batches).match("release")
     del batches
     assert gone(workers) and said("worker") == 2 and not replacements()
+
+
+@job
+def test_terminating_a_worker_that_is_already_dead_changes_nothing():
+    batches = iter(quiet(Samples(6, dies_at(0))))
+    pytest.raises(RuntimeError, next, batches)
+    workers_of(batches)[0].terminate()
+    assert indices(batches) == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.skipif(RELEASE < (1, 4), reason="needs torch 1.4")
+@job(TORCHFIX_RETRIES="1")
+def test_a_subclass_with_a_next_of_its_own_has_retries_and_ends_at_an_error():
+    class Direct(ITERATOR):
+        def __next__(self):
+            return self._next_data()
+
+    batches = Direct(quiet(Samples(9, partial(both, dies_at(0), dies_at(8, times=2)))))
+    assert take(batches, 2) == [0, 1]
+    for _ in range(2):
+        pytest.raises(RuntimeError, list, batches).match(KILLED)
 
 
 # Starting the new worker.

@@ -116,6 +116,6 @@ class WorkerHandle:
 
     def _terminate(self) -> None:
         # A SIGTERM would pass for the job's, if the program calls this from its own handler.
-        if os.getpid() == self._parent:
+        if os.getpid() == self._parent and not self.loss:  # As on stock, a dead one is left alone.
             self.is_terminated = True
             self._supervisor.wake()

@@ -128,10 +128,8 @@ class Torch12(Torch11):
 
     def is_stream(self, call: Construction) -> bool:
         # 1.2 has another name for that attribute, and fastai sets it for a dataset of its own kind.
-        is_iterable = isinstance(
-            self.dataset(call), sys.modules["torch.utils.data"].IterableDataset
-        )
-        return is_iterable or bool(getattr(call.loader, "_dataset_kind", 0))
+        kind = sys.modules["torch.utils.data"].IterableDataset
+        return bool(getattr(call.loader, "_dataset_kind", isinstance(self.dataset(call), kind)))
 
     def ends_stream(self, message: Message) -> bool:
         return type(self.data_in(message)).__name__ == "_IterableDatasetStopIteration"
