@@ -15,6 +15,8 @@ _NOISE = re.compile(
     r"|Traceback .*\n(?: .*\n)*\Z"
     # If a worker removes its temporary folder while its feeder thread makes a socket there.
     r"|Traceback .*\n(?: .*\n)+OSError: .* Directory not empty: '.*/pymp-.*"
+    # If the exit ends a feeder thread between removing a semaphore and telling the tracker.
+    r"|.*resource_tracker: There appear to be 1 leaked semaphore.*\n.*\n.*No such file or directory"
 )
 
 # Where stock waits in silence for longer than 5 s, we say why.

@@ -554,8 +554,9 @@ def test_a_subclass_with_a_next_of_its_own_has_retries_and_ends_at_an_error():
 
     batches = Direct(quiet(Samples(9, partial(both, dies_at(0), dies_at(8, times=2)))))
     assert take(batches, 2) == [0, 1]
-    for _ in range(2):
-        pytest.raises(RuntimeError, list, batches).match(KILLED)
+    error = pytest.raises(RuntimeError, list, batches).value  # torch puts its own error in front.
+    assert "exited unexpectedly" in str(error) and KILLED in str(error.__context__)
+    until(lambda: not states())
 
 
 # Starting the new worker.
