@@ -5,6 +5,7 @@ import functools
 import glob
 import inspect
 import json
+import logging
 import multiprocessing
 import os
 import re
@@ -243,6 +244,10 @@ def events(folder=".", name="events"):
     path = os.path.join(str(folder), name)
     with open(path if os.path.exists(path) else os.devnull) as file:
         return [json.loads(line) for line in file if line.endswith("\n")]
+
+
+def print_no_events():
+    logging.getLogger("torchfix").addHandler(logging.NullHandler())
 
 
 def gone(workers):

@@ -44,34 +44,7 @@ def numba_after_fork():
     return lambda index: say("total", total())
 
 
-def lightning(work):
-    from lightning import LightningModule, Trainer
-
-    class Module(LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.weight = torch.nn.Parameter(torch.ones(4))
-
-        def configure_optimizers(self):
-            return torch.optim.Adam([self.weight])
-
-        def training_step(self, batch):
-            step(self.global_step + 1)
-            return (batch * self.weight).sum()
-
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = Trainer(accelerator="cpu", max_epochs=1, **quiet)
-    if work == "numba":
-        dataset = Samples(PAUSE_AT - 1, numba_after_fork())
-    else:
-        dataset = Samples(work=getattr(parts, work), first=PAUSE_AT)
-    try:
-        trainer.fit(Module(), loader(dataset, persistent_workers=True))
-    finally:
-        say("steps", trainer.global_step)
-
-
-def lightning_epochs():
+def fit(dataset, epochs):
     from lightning import LightningModule, Trainer
 
     class Module(LightningModule):
@@ -88,8 +61,22 @@ def lightning_epochs():
             return (batch * self.weight).sum()
 
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    batches = loader(Samples(20), persistent_workers=True)
-    Trainer(accelerator="cpu", max_epochs=2, **quiet).fit(Module(), batches)
+    trainer = Trainer(accelerator="cpu", max_epochs=epochs, **quiet)
+    try:
+        trainer.fit(Module(), loader(dataset, persistent_workers=True))
+    finally:
+        say("steps", trainer.global_step)
+
+
+def lightning(work):
+    if work == "numba":
+        fit(Samples(PAUSE_AT - 1, numba_after_fork()), epochs=1)
+    else:
+        fit(Samples(work=getattr(parts, work), first=PAUSE_AT), epochs=1)
+
+
+def lightning_epochs():
+    fit(Samples(20), epochs=2)
 
 
 def ranks_epoch():

@@ -31,6 +31,7 @@ from support import (
     fix,
     indices,
     job,
+    print_no_events,
     said,
     skipping_errors,
     take,
@@ -192,7 +193,7 @@ def stateful(dataset, **options):
     from torchdata.stateful_dataloader import StatefulDataLoader
 
     warnings.simplefilter("ignore")  # torchdata calls what torch has deprecated
-    logging.getLogger("torchfix").addHandler(logging.NullHandler())
+    print_no_events()
     return StatefulDataLoader(dataset, num_workers=2, **options)
 
 
@@ -315,37 +316,14 @@ def test_each_checkpoint_of_a_stateful_loader_is_right_around_a_replacement(retr
         assert resumed(make(), checkpoint) == list(range(max(seen, default=-1) + 1, 12))
 
 
-def dies_in_its_first_start(worker_id):
-    dies_at(1)(worker_id)
-
-
 @fix("dead_worker")
 @job(START, **RETRY)
 def test_a_stateful_loader_replaces_a_worker_that_its_constructor_waits_for():
-    source = stateful(Samples(6), worker_init_fn=dies_in_its_first_start, persistent_workers=True)
+    source = stateful(Samples(6), worker_init_fn=dies_at(1), persistent_workers=True)
     assert indices(source) == indices(source) == list(range(6)) and said("died1") == 1
 
 
-class Counting(Samples):
-    """A map dataset whose samples depend on its state."""
-
-    count = 0
-
-    def state_dict(self):
-        return {"count": self.count}
-
-    def load_state_dict(self, state):
-        self.count = state["count"]
-
-
-@fix("dead_worker")
-@job(START, **RETRY)
-def test_a_worker_with_a_state_is_not_replaced():
-    seen, (error,) = skipping_errors(stateful(Counting(12, dies_at(3))))
-    assert "is not replaced" in error and seen[:3] == [0, 1, 2] and seen[-1] == 11
-
-
-class Resumable(Stream):
+class HasState:
     done = 0
 
     def state_dict(self):
@@ -354,6 +332,19 @@ class Resumable(Stream):
     def load_state_dict(self, state):
         self.done = state["done"]
 
+
+class SamplesWithState(HasState, Samples):
+    pass
+
+
+@fix("dead_worker")
+@job(START, **RETRY)
+def test_a_worker_with_a_state_is_not_replaced():
+    seen, (error,) = skipping_errors(stateful(SamplesWithState(12, dies_at(3))))
+    assert "is not replaced" in error and seen[:3] == [0, 1, 2] and seen[-1] == 11
+
+
+class Resumable(HasState, Stream):
     def __iter__(self):
         for sample in itertools.islice(super().__iter__(), self.done, None):
             self.done += 1

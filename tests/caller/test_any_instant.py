@@ -2,7 +2,6 @@
 
 import ctypes
 import itertools
-import logging
 import os
 import random
 import signal
@@ -32,6 +31,7 @@ from support import (
     linux,
     persistent,
     posix,
+    print_no_events,
     results,
     signal_job,
     take,
@@ -95,7 +95,7 @@ def lines_of(action):
 
 def allow_retries():
     os.environ["TORCHFIX_RETRIES"] = "100"
-    logging.getLogger("torchfix").addHandler(logging.NullHandler())
+    print_no_events()
 
 
 def trial(phase, options, done):

@@ -1,7 +1,6 @@
 """Promise 8: a run goes on after the loss of a worker."""
 
 import gc
-import logging
 import mmap
 import multiprocessing
 import os
@@ -44,6 +43,7 @@ from support import (
     parity,
     persistent,
     posix,
+    print_no_events,
     said,
     share_by_file,
     share_first,
@@ -70,7 +70,7 @@ as_on_stock = fix("dead_worker", only_if=False)
 
 def quiet(dataset, pin=False, **options):
     """A loader whose replacements are logged, and not printed."""
-    logging.getLogger("torchfix").addHandler(logging.NullHandler())
+    print_no_events()
     parts.allow_pinning()
     return loader(dataset, pin_memory=pin, **options)
 

@@ -1,7 +1,6 @@
 """Promise 8: a dead worker is one clear error, which explains itself."""
 
 import ctypes
-import logging
 import mmap
 import os
 import signal
@@ -15,6 +14,7 @@ from support import (
     linux,
     persistent,
     posix,
+    print_no_events,
     said,
     small_shm,
     take,
@@ -130,7 +130,7 @@ def test_a_hidden_death_is_noticed(kind):
 @fix("dead_worker")
 @job
 def test_a_persistent_loader_has_its_next_epoch_after_a_death():
-    logging.disable(logging.WARNING)
+    print_no_events()
     batches = loader(Samples(10), persistent_workers=True)
     first = iter(batches)
     take(first, 2)

@@ -48,7 +48,7 @@ def attend(group: WorkerGroup, function: Callable[..., T], *args: object) -> T:
     except Bypass as carrier:
         failure = carrier.args[0]
         if failure and group.config.layout.is_timeout(failure):
-            log.emit("timeout", str(failure), seconds=round(call.waited, 1))
+            events.log_timeout(str(failure), call.waited)
     except BaseException as error:
         group.call = outer
         if isinstance(error, StopIteration) and call.has_stall_report:

@@ -31,12 +31,13 @@ class Tries:
 
         Also gives the number of deaths that the verdict rests on.
         """
-        if task is not None or answers != self._answers:
+        if answers != self._answers:
             self._in_a_row, self._answers = 0, answers
         if task is not None:
+            self._in_a_row = 0  # This worker has got through its start.
             deaths = self._by_task[task] = self._by_task.get(task, 0) + 1
         else:
             deaths = self._in_a_row = self._in_a_row + 1
-        if deaths > retries + _ERRORS_WITHOUT_LOSS and task is None:
-            return Verdict.GIVE_UP, deaths
+            if deaths > retries + _ERRORS_WITHOUT_LOSS:
+                return Verdict.GIVE_UP, deaths
         return Verdict.RETRY if deaths <= retries else Verdict.ERROR, deaths

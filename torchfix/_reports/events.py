@@ -55,7 +55,11 @@ def on_sigterm(group: WorkerGroup) -> None:
 
 def on_timeout(group: WorkerGroup, error: BaseException, waited: float) -> None:
     error.args = (_with_state(group, _with_limit(group, str(error))),)
-    log.emit("timeout", str(error), seconds=round(waited, 1))
+    log_timeout(str(error), waited)
+
+
+def log_timeout(text: str, waited: float) -> None:
+    log.emit("timeout", text, seconds=round(waited, 1))
 
 
 def timeout_text(group: WorkerGroup, seconds: float) -> str:
@@ -82,7 +86,7 @@ def sigterm_error(group: WorkerGroup, waited: float) -> RuntimeError:
         f"DataLoader has waited {_span(waited)} for a batch since {_TERM}. This error gives the "
         "program time to save; the iterator can go on.",
     )
-    log.emit("timeout", text, seconds=round(waited, 1))
+    log_timeout(text, waited)
     return RuntimeError(text)
 
 
