@@ -92,7 +92,10 @@ def test_kill_ends_a_stuck_worker_although_the_program_handles_sigterm(work):
         )
     )
     kill = f"sleep 0.2; kill {workers_of(batches)[0].pid}"  # Stock treats its parent's differently.
-    when(lambda: said("busy"), subprocess.call, ["sh", "-c", kill])
+    # The shell stays until the job ends. If it exited with the worker, their two SIGCHLDs could
+    # merge into one for the thread that started it, and stock torch 1.0 would wait for ever.
+    call = functools.partial(subprocess.call, stdin=subprocess.PIPE)
+    when(lambda: said("busy"), call, ["sh", "-c", f"{kill}; read line"])
     say_what_comes(batches)
 
 
