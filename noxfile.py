@@ -38,7 +38,8 @@ def interpreter(row: str) -> str:
 
 
 def requirements(row: str) -> List[str]:
-    return ["==".join(row.split("-")[:2]), *ROWS[row].get("with", ()), "wrapt", "pytest", "pyyaml"]
+    always = "wrapt", "cloudpickle", "pytest", "pyyaml"
+    return ["==".join(row.split("-")[:2]), *ROWS[row].get("with", ()), *always]
 
 
 def install(session: nox.Session, row: str, *packages: str, cache: bool = True) -> None:

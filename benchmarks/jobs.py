@@ -1,6 +1,7 @@
 """What the benchmark runs, each in a process of its own. Most say one `value`."""
 
 import gc
+import multiprocessing
 import os
 import random
 import signal
@@ -116,6 +117,29 @@ def first_batch(workers: int) -> None:
         times.append(now() - begin)
         del batches
     say("value", statistics.median(times))
+
+
+class Paths(Samples):
+    def __init__(self, size: int) -> None:
+        self.paths, self.size = [f"/data/train/{number:08}.jpeg" for number in range(size)], size
+
+    def __getitem__(self, index: int) -> Any:
+        return len(self.paths[index])
+
+
+def each_gives_a_batch(method: str, paths: int, passes: int) -> None:
+    """The first pass is not timed: it starts the fork server, and the resource tracker."""
+    multiprocessing.set_start_method(method, force=True)
+    multiprocessing.set_forkserver_preload(["torch", "jobs"])
+    dataset, times = Paths(paths), []
+    for workers in (1, *[4] * passes):
+        begin = now()
+        batches = iter(loader(dataset, num_workers=workers, worker_init_fn=None))
+        for _ in range(workers):
+            next(batches)
+        times.append(now() - begin)
+        del batches
+    say("value", statistics.median(times[1:]))
 
 
 def _open_descriptors() -> int:

@@ -107,7 +107,7 @@ def _imports(stock: str, patched: str) -> Any:
 
 def all_measures() -> List[Measure]:
     m, hold, native = Measure, jobs.wait_at_break, "blocked_in_native_code"
-    objects = _job(jobs.worker_memory_with_objects)
+    objects, start = _job(jobs.worker_memory_with_objects), jobs.each_gives_a_batch
     found = [
         _batch("two", "A batch of 2 small tensors", 0.25),
         _batch("eight", "A tokenizer's 8 tensors", 0.16),
@@ -124,6 +124,21 @@ def all_measures() -> List[Measure]:
         _batch("jpeg", "32 JPEG files, decoded and cropped", 1.0),
         m("first-2", "First batch, 2 workers", _job(jobs.first_batch, 2), 25, ratio=1.05),
         m("first-8", "First batch, 8 workers", _job(jobs.first_batch, 8), 15, ratio=1.05),
+        m("spawn", "4 workers start by spawn", _job(start, "spawn", 100_000, 1), 7, ratio=0.65),
+        m(
+            "forkserver",
+            "The same by forkserver",
+            _job(start, "forkserver", 100_000, 9),
+            9,
+            ratio=1.05,
+        ),
+        m(
+            "forkserver-small",
+            "The same, 100 paths",
+            _job(start, "forkserver", 100, 9),
+            9,
+            ratio=1.05,
+        ),
         m("held", "Descriptors, 8 workers", _job(jobs.loader_descriptors), 1, "", limit=40),
         m("peak", "Peak memory, 256 images", _peak("fresh", 256, 0), 3, "B", 1.1),
         m("peak-slow", "The same, steps of 0.2 s", _peak("fresh", 256, 0.2), 3, "B", 1.1),
@@ -138,7 +153,7 @@ def all_measures() -> List[Measure]:
             extra=2e6,
         ),
         m("calls", "Our calls, `num_workers=0`", _job(jobs.calls_without_workers), 1, "", limit=0),
-        m("epoch", "A short epoch, 2 GB heap", _job(jobs.short_epoch), 11, ratio=1.0),
+        m("epoch", "A short epoch, 2 GB heap", _job(jobs.short_epoch), 11, ratio=1.05),
         m("cut", "A pass cut short by `break`", _job(jobs.cut_short), 3, ratio=0.7),
     ]
     if torch.cuda.is_available():

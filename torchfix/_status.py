@@ -97,10 +97,12 @@ def _framework(name: str) -> Framework:
 def _obstacle(fix: str) -> Optional[str]:
     """What this system lacks for a fix that is otherwise on."""
     from ._channel import files
-    from ._worker import garbage
+    from ._worker import file_positions, garbage
 
     if fix == "inherited_garbage":
         return garbage.obstacle()
+    if fix == "file_positions":
+        return file_positions.obstacle()
     if fix != "shared_memory":
         return None
     layouts = [each.layout for each in gate.targets.values() if each.layout and not each.problem]

@@ -17,6 +17,8 @@ class Fixes(NamedTuple):
     stall_report: bool
     shared_memory: bool
     inherited_garbage: bool
+    file_positions: bool
+    spawning: bool
 
 
 class Config(NamedTuple):

@@ -27,6 +27,8 @@ TERM = signal.SIGTERM  # That one asks the job to end.
 # We send this to get a thread's attention. It is ignored by default, so a late one does no harm.
 NUDGE: int = _signal.SIGURG
 KILLS_WITH_PARENT = hasattr(fcntl, "F_SETSIG")  # whether `kill_with_parent` works
+# A pipe holds 65,536 bytes. This many fit in it beside the rest of a new process's pickle.
+PIPE_ROOM = 60000
 
 libc = ctypes.PyDLL(None)
 sigaction: Callable[[int, object, object], object] = libc.sigaction

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 FIXES = (
     *("interrupts", "shutdown", "pin_loop", "worker", "dead_worker", "stall_report"),
-    *("shared_memory", "inherited_garbage"),
+    *("shared_memory", "inherited_garbage", "file_positions", "spawning"),
 )
 DEFAULT_GRACE = 5.0  # torch waits this long for each worker: its MP_STATUS_CHECK_INTERVAL
 _YES = ("1", "true", "yes", "on", "y", "t")

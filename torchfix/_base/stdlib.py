@@ -13,9 +13,10 @@ import re
 import sys
 import threading
 import time
+from contextlib import contextmanager
 from multiprocessing import connection
 from multiprocessing.process import BaseProcess
-from typing import Any, Callable, Dict, Iterator, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, Iterator, Optional, Sequence, Set, Tuple
 
 from .layout import code_of
 from .protocols import Duplicate
@@ -33,9 +34,9 @@ ATTRIBUTES = {
 # These are instance attributes and strings, so the owner's code must mention them. Making an
 # instance to look at would take a semaphore, or change the names of the program's processes.
 MENTIONS = {
-    "multiprocessing.process:BaseProcess": "_args _popen",
+    "multiprocessing.process:BaseProcess": "_args _config _popen",
     "multiprocessing.queues:Queue": "_reader _thread _writer",
-    "multiprocessing.spawn": "--multiprocessing-fork pipe_handle sys_path",
+    "multiprocessing.spawn": "--multiprocessing-fork init_main_from_path pipe_handle sys_path",
     "multiprocessing.util:Finalize": "_args _weakref",
 }
 if os.name == "posix":
@@ -175,8 +176,61 @@ def forget_child(process: Optional[BaseProcess]) -> None:
 # Starting a process.
 
 
+def set_arguments(process: BaseProcess, args: Tuple[object, ...]) -> None:
+    vars(process)["_args"] = args
+
+
 def has_started(process: BaseProcess) -> bool:
     return vars(process)["_popen"] is not None
+
+
+class _Config(Dict[str, object]):
+    """A daemonic process's settings. To the threads in `exempt`, it is not daemonic."""
+
+    exempt: Set[Tuple[int, int]] = set()  # by pid and thread, as a forked child inherits this
+
+    def get(self, key: str, default: object = None) -> object:
+        is_exempt = key == "daemon" and (os.getpid(), threading.get_ident()) in self.exempt
+        return False if is_exempt else super().get(key, default)
+
+
+@contextmanager
+def allowing_children() -> Iterator[None]:
+    """Let this thread start a process even if this one is daemonic. Clearing the flag meanwhile
+    would show to other threads, and two that did so at once would undo each other's change."""
+    process: Any = multiprocessing.current_process()
+    thread = os.getpid(), threading.get_ident()
+    if process.daemon:
+        process._config = _Config(process._config)
+    try:
+        _Config.exempt.add(thread)
+        yield
+    finally:
+        _Config.exempt.discard(thread)
+
+
+def pickles_as_usual(process: BaseProcess) -> bool:
+    """False for a subclass, and if the program has put in dill or the like. Either may be able to
+    pickle what we cannot."""
+    parts = type(process), _mp.reduction.dump, _mp.reduction.ForkingPickler
+    return all(getattr(each, "__module__", "").startswith("multiprocessing.") for each in parts)
+
+
+def main_script() -> Optional[str]:
+    """The file that a spawned process runs as its main module. A notebook and the prompt have none,
+    and Python runs neither a package's `__main__` nor IPython's launcher again."""
+    data = _mp.spawn.get_preparation_data("")
+    path = data.get("init_main_from_path")
+    if path is not None:
+        return None if os.path.splitext(os.path.basename(path))[0] == "ipython" else str(path)
+    is_run = data.get("init_main_from_name", "__main__").rpartition(".")[2] != "__main__"
+    return getattr(sys.modules["__main__"], "__file__", "") if is_run else None
+
+
+def skip_missing_script(preparation: Dict[str, object]) -> None:
+    """A script that was piped into Python has the path "<stdin>", of which a worker would die."""
+    if os.path.basename(str(preparation.get("init_main_from_path"))) == "<stdin>":
+        del preparation["init_main_from_path"]
 
 
 def pickle_pipes(command: str) -> Optional[Sequence[int]]:

@@ -32,6 +32,7 @@ GROUP = (_signal.SIGINT, _signal.SIGBREAK)  # A console sends these to all of it
 TERM = signal.SIGBREAK
 NUDGE: int = _signal.SIGTERM  # No other process can send this one.
 KILLS_WITH_PARENT = True
+PIPE_ROOM = 2048  # of 4,096 bytes
 _MOST_WORKERS = 500  # Python's `select` takes 512 sockets.
 
 libc = ctypes.PyDLL("ucrtbase")

@@ -20,6 +20,7 @@ from .._base.layout import Construction, Layout
 from .._base.protocols import Message, ProcessContext
 from .._base.settings import Settings
 from .._channel import writing
+from .._channel.by_value import Sent
 from .._channel.link import Positions
 from .._group.handle import WorkerHandle
 from .._reports import loaders
@@ -109,7 +110,8 @@ class Context:
         self.results: Optional[ResultQueue] = None
         self.pinned = self.pinned_type(self.group)
         self.recipes: Optional[List[Recipe]] = None  # the iterator's, if a worker can be replaced
-        self._launcher = Launcher(self.supervisor)
+        self.sent: Sent = {}
+        self._launcher = Launcher(self.supervisor, self.sent)
         self._lazy: List[LazyQueue] = []
 
     # What the framework calls.
@@ -156,21 +158,19 @@ class Context:
         self, at: Positions, target: Callable[..., None], args: Sequence[Any], **options: Any
     ) -> BaseProcess:
         group, config, args = self.group, self.group.config, list(args)
-        worker, slot = group.add_worker(len(group.workers))
         prefetched = config.size * self._layout.prefetch_factor(self.iterator)
         allowed = writing.allowance(prefetched, len(registry.groups()))
-        self._take_over(args, at, worker, allowed)
+        worker, slot = group.add_worker(len(group.workers), allowed)
+        self._take_over(args, at, worker)
         recipe = Recipe(self._real, target, args, options.pop("kwargs", {}), options, at, allowed)
         if self.recipes is not None:
             self.recipes.append(recipe)
             self._launcher.can_retry = config.survives_death and config.retries > 0
         return self._launcher.make(recipe, worker, slot)
 
-    def _take_over(
-        self, args: List[Any], at: Positions, worker: WorkerHandle, allowed: int
-    ) -> None:
+    def _take_over(self, args: List[Any], at: Positions, worker: WorkerHandle) -> None:
         """Put our methods on one worker's queues and event, and take those out of its `args`."""
-        self.connect_tasks(args[at.tasks], TaskQueue(self.group, worker, allowed))
+        self.connect_tasks(args[at.tasks], TaskQueue(self.group, worker))
         if self.results is None:
             is_in_order = self._layout.is_in_order(self.iterator)
             self.results = ResultQueue(self.supervisor, args[at.results], is_in_order)

@@ -67,7 +67,7 @@ def build(
         with ours:
             if may_wait_first:
                 ours.supervisor.start()
-            state = IteratorState(iterator, gate, ours.supervisor)
+            state = IteratorState(iterator, gate, ours.supervisor, ours.sent)
             setattr(iterator, ATTRIBUTE, state)
             ours.iterator = iterator
             ours.recipes = state.recipes if layout.can_replace(call) else None

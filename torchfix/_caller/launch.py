@@ -1,32 +1,37 @@
 """Start one worker, so that no signal reaches it before its handlers are in place."""
 
 import multiprocessing
-import pickle
 import time
+from contextlib import ExitStack
 from functools import partial
 from multiprocessing.process import BaseProcess
-from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 from .._base import clock, signals, stdlib, system
-from .._base.deferral import PATIENCE
+from .._base.deferral import PATIENCE, deferral
 from .._base.layout import code_of
 from .._base.protocols import ProcessContext
 from .._base.transfer import Reducers
 from .._channel import pickling
-from .._channel.link import Link, Positions
+from .._channel.arguments import Arguments, Pickled
+from .._channel.by_value import Sent
+from .._channel.link import Link, OpenFile, Positions
 from .._channel.pickling import OnUnpickle
 from .._channel.status import Slot
-from .._group.group import WorkerGroup
+from .._group.group import Call, WorkerGroup
 from .._group.handle import WorkerHandle
-from .._reports import events, log
+from .._reports import events, log, starting
 from .._supervisor.supervisor import Supervisor
-from .._worker import garbage, main
+from .._worker import file_positions, garbage, main
 from . import registry, waiting
 from .fork_alarm import Alarm
 from .spawning import Launch
 
 METHODS = ("fork", "spawn", "forkserver")
 FAILED = "This DataLoader iterator failed to start."
+# We hold this many bytes of pickles that workers have yet to read, or else one pickle, as stock
+# does. That is room for 8 workers with a million paths each. Larger datasets go one at a time.
+_MOST_UNREAD = 256 << 20
 
 
 class Recipe(NamedTuple):
@@ -51,19 +56,24 @@ class Recipe(NamedTuple):
 class Launcher:
     """Starts some workers of one group, all of them or a replacement. Close it afterwards."""
 
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor, self._group = supervisor, supervisor.group
+    def __init__(self, supervisor: Supervisor, sent: Sent) -> None:
+        self._supervisor, self._group, self._sent = supervisor, supervisor.group, sent
         self._alarm: Optional[Alarm] = None
         self._reducers: Optional[Reducers] = None
+        self._files: Sequence[OpenFile] = ()
         self._processes: List[BaseProcess] = []
+        self._unread: List[Tuple[WorkerHandle, Pickled]] = []
         self.can_retry = False  # whether a worker that dies in `start()` is to be replaced
 
     def make(self, recipe: Recipe, worker: WorkerHandle, slot: Slot) -> BaseProcess:
         """A process whose `start` is ours."""
         group, config = self._group, self._group.config
+        arguments = Arguments(recipe.target, recipe.args, recipe.kwargs)
         if self._reducers is None:
-            self._alarm = Alarm(group) if config.method == "fork" else None
-            self._reducers = group.transfer.for_start(recipe.args)
+            if config.method == "fork":
+                self._files = file_positions.note(config, recipe.positions.dataset_in(recipe.args))
+                self._alarm = Alarm(group)
+            self._reducers = group.transfer.for_start(arguments)
         assert group.stopping.reader is not None
         link = Link(
             config=config,
@@ -76,26 +86,39 @@ class Launcher:
             unblock=signals.unblocked(system.GROUP),
             spared=_spared() if config.fixes.worker else (),
             positions=recipe.positions,
+            files=self._files,
         )
         unsent = [link]  # `spawning.prepare` takes it from there, to send it ahead.
         first = link if link.is_forked else OnUnpickle(main.before_unpickling, unsent)
         dropped = OnUnpickle(id, group.transfer.for_worker())  # The worker keeps nothing of this.
         # The target is a plain function of ours. A wrapper would pickle as the original, if at all.
-        args = [first, dropped, recipe.target, recipe.args, recipe.kwargs]
-        process = recipe.context.Process(target=main.main, args=args, **recipe.options)
-        vars(process)["start"] = partial(self._start, worker, unsent, process, self._reducers)
+        process = recipe.context.Process(
+            target=main.main, args=(first, dropped, arguments), **recipe.options
+        )
+        pickled = None
+        if not link.is_forked and config.fixes.spawning and stdlib.pickles_as_usual(process):
+            pickled = Pickled(arguments, main.receive)
+            stdlib.set_arguments(process, (first, dropped, pickled))
+        vars(process)["start"] = partial(self._start, worker, unsent, process, pickled)
         self._processes.append(process)
         return process
 
     def _start(
-        self, worker: WorkerHandle, unsent: List[Link], process: BaseProcess, ours: Reducers
+        self,
+        worker: WorkerHandle,
+        unsent: List[Link],
+        process: BaseProcess,
+        pickled: Optional[Pickled],
     ) -> None:
         group, config = self._group, self._group.config
         del vars(process)["start"]
         waiting.safe_point(group)  # A Ctrl-C need not wait for the remaining workers.
         is_default_unset = multiprocessing.get_start_method(allow_none=True) is None
         call = group.call
-        with Launch(worker, unsent, config.fixes.worker) as launch:
+        assert self._reducers is not None
+        # Celery's, Dask's and a Pool's processes are daemonic. Our lifeline prevents their orphans.
+        allowing = stdlib.allowing_children() if config.fixes.worker else ExitStack()
+        with Launch(worker, unsent, config.fixes.worker) as launch, allowing:
             try:
                 if call is not None:
                     call.starting = worker.number
@@ -103,9 +126,16 @@ class Launcher:
                     _fork(self._supervisor, worker, process, self._alarm)
                 else:
                     group.supervisor_wakeup.wake()  # It has to listen to this worker from now on.
-                    pickling.call(ours, None, process.start)
-            except (ConnectionError, EOFError):
-                if not launch.has_begun:
+                    pickling.call(self._reducers, None, process.start)
+            except Exception as error:
+                if deferral.has_forced(error):
+                    raise
+                if pickled is not None and pickled.has_failed:
+                    starting.explain_pickling(error, config, pickled.arguments)
+                    raise
+                if isinstance(error, OSError):
+                    starting.explain_refusal(error, config, worker.number)
+                if not (isinstance(error, (ConnectionError, EOFError)) and launch.has_begun):
                     raise
                 loss = events.on_death(group, worker, *launch.await_death())
                 if not self.can_retry:
@@ -113,25 +143,50 @@ class Launcher:
                     raise waiting.Ended from None
                 vars(process)["join"] = _never_started
                 group.note_loss(worker, loss)
-            except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
-                if config.is_method_by_setting and config.method != "fork":
-                    _blame_setting(error, config.method)
-                raise
             finally:
                 if call is not None:
                     call.starting = None
                 if stdlib.has_started(process):
                     _adopt(group, worker, process)
+                    if pickled is not None:
+                        self._send(worker, pickled)
                 else:
                     launch.abort()
                 if config.is_method_by_setting and is_default_unset:
                     multiprocessing.set_start_method(None, force=True)  # Spawning has set it.
+        if self._unread:
+            unstarted = (each for each in self._processes if "start" in vars(each))
+            is_last = len(group.workers) == config.size and not any(unstarted)
+            self._await_readers(0 if is_last else _MOST_UNREAD - self._unread[-1][1].size)
+
+    def _send(self, worker: WorkerHandle, pickled: Pickled) -> None:
+        self._sent.update(pickled.pickler.sent)
+        if pickled.parts:
+            worker.sender.send_bytes(pickled.parts)
+            self._unread.append((worker, pickled))
+
+    def _await_readers(self, limit: int) -> None:
+        """Wait until the pickles that workers have yet to read have at most that many bytes.
+
+        After the last worker we wait for all. With a large dataset, stock's `iter()` returns only
+        when its workers have imported the program, so a program's `timeout=` need not cover that.
+        """
+        group, call, unread = self._group, self._group.call or Call(), self._unread
+        try:
+            while sum(pickled.size for _, pickled in unread) > max(limit, 0):
+                call.starting = unread[0][0].number
+                waiting.safe_point(group)
+                time.sleep(0.001)
+                unread[:] = [each for each in unread if not _is_done_reading(each[0])]
+        finally:
+            call.starting = None
 
     def close(self) -> None:
         """The supervisor runs again after this, whatever has happened."""
         group = self._group
         while self._processes:  # One that has not started is in a cycle with its `start`.
             vars(self._processes.pop()).pop("start", None)
+        self._unread.clear()
         if self._alarm is not None:
             self._alarm.close()
         if self._reducers is not None:
@@ -143,6 +198,10 @@ class Launcher:
             group.request_stop(FAILED, hurry=True)
             group.lifecycle.start()
             self._supervisor.run()
+
+
+def _is_done_reading(worker: WorkerHandle) -> bool:
+    return bool(worker.status.has_read_arguments) or worker.has_exited()
 
 
 def _never_started(timeout: Optional[float] = None) -> None:
@@ -189,12 +248,3 @@ def wait_until_guarded(group: WorkerGroup) -> None:
         ):
             return
         time.sleep(0.0001)
-
-
-def _blame_setting(error: BaseException, method: str) -> None:
-    note = (
-        f"TORCHFIX_START_METHOD={method} is why this had to be pickled. Make the dataset, "
-        "collate_fn and worker_init_fn picklable (no lambdas, local classes, locks or open "
-        "files), or unset TORCHFIX_START_METHOD."
-    )
-    error.args = (f"{error}\n{note}",)

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Optional
 from .._base import stdlib
 from .._base.protocols import Message
 from .._channel.framing import Packet
-from .._channel.sender import Sender
 from .._group.group import Endpoint, WorkerGroup
 from .._group.handle import WorkerHandle
 from .._group.lifecycle import Phase
@@ -21,18 +20,15 @@ from . import stopping
 
 
 class TaskQueue(Endpoint):
-    def __init__(self, group: WorkerGroup, worker: WorkerHandle, allowed: int) -> None:
-        self._group, self._allowed = group, allowed
+    def __init__(self, group: WorkerGroup, worker: WorkerHandle) -> None:
+        self._group = group
         self.connect(worker)
         group.endpoints.append(self)
 
     def connect(self, worker: WorkerHandle) -> None:
         """A replacement first gets all that the dead worker has not answered."""
-        group, self.worker = self._group, worker
-        where = f"in sending a task to DataLoader worker process {worker.number}"
-        layout = group.config.layout
-        self._sender = Sender(worker.channel, layout, group.transfer, self._allowed, where)
-        for packet in list(group.traffic.unanswered[worker.number].values()):
+        self.worker = worker
+        for packet in list(self._group.traffic.unanswered[worker.number].values()):
             self._send(packet)
 
     def take_over(self, queue: object) -> None:
@@ -44,14 +40,14 @@ class TaskQueue(Endpoint):
 
     def put(self, message: Message, block: bool = True, timeout: Optional[float] = None) -> None:
         if not self._group.lifecycle.is_stop_requested:
-            packet = self._sender.pack(message)
+            packet = self.worker.sender.pack(message)
             self._group.traffic.note_sent(self.worker.number, message, packet)
             self._send(packet)
 
     def _send(self, packet: Packet) -> None:
         if not self.worker.loss:
             self.worker.note_sent()
-            self._sender.send(packet)
+            self.worker.sender.send(packet)
 
     def get(self, block: bool = True, timeout: Optional[float] = None) -> Message:
         raise Empty  # Stock does this too, when the worker has got there first.
@@ -65,7 +61,7 @@ class TaskQueue(Endpoint):
         return not self.qsize()
 
     def close(self) -> None:
-        self._sender.close(1)
+        self.worker.sender.close(1)
 
 
 def _nothing() -> None:

@@ -28,7 +28,7 @@ from .._base.protocols import Message, ProcessContext
 from .._base.settings import DEFAULT_GRACE
 from .._channel import segments, status
 from .._group.group import Endpoint
-from .._group.handle import WorkerHandle
+from .._group.handle import Loss, WorkerHandle
 from .._group.tries import Tries, Verdict
 from .._reports import death, events, log
 from . import launch, waiting
@@ -136,9 +136,9 @@ class Places(Endpoint):
         config, traffic, words = self._group.config, self._group.traffic, worker.status
         if not self._can_replace(worker):
             if worker.number not in traffic.ended or traffic.acknowledgements:
-                raise self._without(worker.loss.error)
+                raise self._without(worker.loss)
             if worker.is_terminated or not config.retries:  # Its whole share has arrived.
-                raise RuntimeError(worker.loss.error)
+                raise worker.loss.exception()
             return
         # A persistent worker that dies between two epochs has nothing that the program wants.
         is_between = traffic.acknowledgements > 0 and not self._group.lifecycle.is_starting
@@ -146,9 +146,9 @@ class Places(Endpoint):
         is_loading = (
             words.state == status.LOADING and words.batch in traffic.unanswered[worker.number]
         )
-        self._count(worker.number, worker.loss.error, words.batch if is_loading else None, retries)
+        self._count(worker.number, worker.loss, words.batch if is_loading else None, retries)
 
-    def _count(self, place: int, error: str, batch: Optional[int], retries: int) -> None:
+    def _count(self, place: int, loss: Loss, batch: Optional[int], retries: int) -> None:
         layout, traffic = self._group.config.layout, self._group.traffic
         unanswered = traffic.unanswered[place]
         task = None if batch is None else unanswered[batch]
@@ -159,7 +159,7 @@ class Places(Endpoint):
         if verdict is Verdict.GIVE_UP and not traffic.acknowledgements:
             if layout.workers_status:
                 self._given_up.add(place)
-                raise self._without(error)
+                raise self._without(loss)
             # Before 1.2, torch cannot do without a worker. A loop that skips errors must still end.
             batch = min(unanswered, default=None)
         if batch is not None:
@@ -167,17 +167,17 @@ class Places(Endpoint):
             self._arrived.append(layout.failed_batch(batch, place, Skipped()))
         self._outcomes[place] = death.cost(batch, tries)
         advice = death.GOES_ON if self._group.config.retries else death.GOES_ON_OR_RETRIES
-        raise RuntimeError(f"{error}\n{log.prefix()}{self._outcomes[place]} {advice}")
+        raise loss.exception(f"\n{log.prefix()}{self._outcomes[place]} {advice}")
 
-    def _without(self, error: str) -> RuntimeError:
+    def _without(self, loss: Loss) -> Exception:
         """The error for a worker that gets no replacement."""
         group = self._group
         # torch counts on an answer from each worker when an epoch begins.
         if group.traffic.acknowledgements or not group.config.layout.workers_status:
-            group.request_stop(error)
+            group.request_stop(loss.error, kind=loss.kind)
         lost = death.SHARE_LOST if group.config.is_stream else death.TASKS_LOST
         waiting.check(group)
-        return RuntimeError(f"{error}\n{log.prefix()}{lost} {death.OTHERS_GO_ON}")
+        return loss.exception(f"\n{log.prefix()}{lost} {death.OTHERS_GO_ON}")
 
     def _abandon(self, place: int) -> None:
         group = self._group
@@ -214,12 +214,14 @@ class Places(Endpoint):
 
     def _replace(self, old: WorkerHandle) -> None:
         """Unless a new worker has been started, the vacancy stays, also after an interrupt."""
-        group, launcher = self._group, launch.Launcher(self._supervisor)
+        group, state = self._group, self._state()
+        assert state is not None
+        launcher = launch.Launcher(self._supervisor, state.sent)
         is_in_constructor, launcher.can_retry = group.lifecycle.is_starting, True
         try:
             group.lifecycle.restart()
             waiting.check(group)
-            self._start(launcher, old)
+            self._start(launcher, state, old)
             launch.wait_until_guarded(group)
             return
         except Exception as error:
@@ -234,16 +236,15 @@ class Places(Endpoint):
                 group.lifecycle.start()
             launcher.close()
         text = f"{old.loss.error if old.loss else ''}\n{log.prefix()}{cause}"
-        self._count(old.number, text, None, group.config.retries)
+        self._count(old.number, Loss(old.pid, text, ""), None, group.config.retries)
 
-    def _start(self, launcher: launch.Launcher, old: WorkerHandle) -> None:
-        group, place, state = self._group, old.number, self._state()
-        assert state is not None
+    def _start(self, launcher: launch.Launcher, state: IteratorState, old: WorkerHandle) -> None:
+        group, place = self._group, old.number
         processes = getattr(self._iterator(), group.config.layout.workers or "")
         tasks = [each for each in group.endpoints if isinstance(each, TaskQueue)][place]
         self._supervisor.pause()
         tasks.close()
-        new, slot = group.add_worker(place)
+        new, slot = group.add_worker(place, state.recipes[place].allowed)
         if group.config.method != "fork":  # It answers for signals while the new worker imports.
             self._supervisor.start()
         recipe = _with_new_seed(state.recipes[place], place, self._generations[place] + 1)

@@ -5,7 +5,6 @@ import sys
 import threading
 from typing import Any, Dict, List, Optional, Sequence, Tuple
 
-from .. import _worker
 from .._base import frames, processes, signals, stdlib, system
 from .._base.patch import wrapper
 from .._channel import status
@@ -16,6 +15,7 @@ from .._worker import handlers, main
 from . import registry
 
 _TO_EXIT = 5.0
+_PRELOADED = f"{__name__.partition('.')[0]}._adapters.preloaded"
 _servers: Dict[int, stdlib.ForkServer] = {}  # by the pid that owns it
 
 
@@ -139,7 +139,7 @@ def _with_handlers(word: str, link: Link) -> str:
     """Have a fork server trade the blocked signals for our handlers while it imports the program.
 
     A helper process that a module starts would inherit the mask, and could not be terminated.
-    `_worker/preloaded.py` blocks them again. A frozen program recognises this command by its text.
+    `_adapters/preloaded.py` blocks them again. A frozen program recognises this command by its text.
     """
     if "multiprocessing.forkserver import" not in str(word) or getattr(sys, "frozen", False):
         return word
@@ -163,6 +163,8 @@ def create(wrapped: Any, instance: object, args: Sequence[Any], kwargs: Dict[str
 def prepare(wrapped: Any, instance: object, args: Sequence[Any], kwargs: Dict[str, Any]) -> object:
     """Wraps what makes the data that a new worker unpickles before anything else."""
     data, launch = wrapped(*args, **kwargs), _local.launch
+    if launch is not None:
+        stdlib.skip_missing_script(data)
     if launch is not None and launch.unsent:
         data["torchfix"] = [
             OnUnpickle(*stdlib.restore_path(data)),  # Without the path, it might not find us.
@@ -183,6 +185,6 @@ def connect(wrapped: Any, instance: object, args: Sequence[Any], kwargs: Dict[st
         return wrapped(*args, **kwargs)
     server = _servers.setdefault(os.getpid(), stdlib.ForkServer())
     launch.uses_server = True
-    status_pipe, pickle_pipe = server.connect(f"{_worker.__name__}.preloaded", *args, **kwargs)
+    status_pipe, pickle_pipe = server.connect(_PRELOADED, *args, **kwargs)
     launch.status_pipe = os.dup(status_pipe)
     return status_pipe, pickle_pipe

@@ -6,6 +6,7 @@ from typing import Callable, Optional
 from .._base import clock
 from .._base.deferral import deferral, on_main_thread
 from .._base.settings import DEFAULT_GRACE
+from .._channel import failures
 from .._group.group import Call, WorkerGroup
 from .._reports import events, log
 
@@ -95,7 +96,8 @@ def failure(group: WorkerGroup) -> BaseException:
         )
     if group.lifecycle.is_exiting and not on_main_thread():
         return SystemExit()  # This ends a daemon thread without a traceback.
-    return RuntimeError(group.lifecycle.error or "This DataLoader iterator has been shut down.")
+    text = group.lifecycle.error or "This DataLoader iterator has been shut down."
+    return failures.rebuild(group.lifecycle.error_kind, text)
 
 
 def _has_lost_worker(group: WorkerGroup) -> bool:

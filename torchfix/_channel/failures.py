@@ -1,11 +1,15 @@
 """The error that takes the place of a message that could not make the trip."""
 
 import pickle
+import sys
 import traceback
 from contextlib import suppress
 from typing import NamedTuple, Optional, Tuple, Type
 
+from .._base.layout import locate
+
 Original = Optional[Tuple[type, str]]  # the type and text of an exception inside a message
+_LONGEST = 100_000  # characters of a traceback. A worker has 1 MB in the status file.
 IN_FLIGHT = (
     "Too many references: this user's processes have more descriptors in sockets than this one's "
     "limit on open files. Raise `ulimit -n`"
@@ -45,10 +49,34 @@ def describe(
 
 def rebuild(kind: Type[Exception], text: str) -> Exception:
     with suppress(Exception):  # Its constructor may want other arguments.
-        error = kind(text)
-        if text in str(error):  # A KeyError would show it as one quoted line.
+        error = kind(_Unquoted(text) if issubclass(kind, KeyError) else text)
+        if text in str(error):
             return error
     return RuntimeError(text)
+
+
+class _Unquoted(str):
+    """A KeyError shows the `repr` of its text, which would be one quoted line."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def write_down(error: Exception) -> bytes:
+    """An error as text: one line with the names of its classes, and then its traceback."""
+    names = " ".join(f"{kind.__module__}:{kind.__qualname__}" for kind in type(error).__mro__)
+    return f"{names}\n{_text(error)[-_LONGEST:]}".replace("\0", "").encode(errors="replace")
+
+
+def read_back(written: str) -> Tuple[Type[Exception], str]:
+    """The first of those classes that this process has already imported, and the traceback."""
+    names, _, text = written.partition("\n")
+    for module, _, name in (each.partition(":") for each in names.split()):
+        with suppress(Exception):
+            kind = getattr(*locate(sys.modules[module], name))
+            if issubclass(kind, Exception):
+                return RuntimeError if issubclass(kind, StopIteration) else kind, text
+    return RuntimeError, text
 
 
 def without_frames(error: Exception) -> Exception:

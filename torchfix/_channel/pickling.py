@@ -82,6 +82,9 @@ class _Local(threading.local):
 
 _local = _Local()
 default = Reducers()  # for the picklers outside `call`. An adapter may replace it.
+override: Optional[Callable[[Any], object]] = (
+    None  # each pickler's `reducer_override`; see `by_value`
+)
 
 
 def call(ours: Reducers, collector: Optional[Collector], work: Callable[..., T], *args: Any) -> T:
@@ -109,6 +112,8 @@ def adding(original: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        if override and not hasattr(self, "reducer_override"):
+            self.reducer_override = override
         original(self, *args, **kwargs)
         (_local.reducers or default).add_to(self.dispatch_table)
 

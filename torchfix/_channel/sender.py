@@ -7,7 +7,7 @@ from _thread import allocate_lock, start_new_thread  # A dataset may hand `threa
 from collections import deque
 from contextlib import suppress
 from functools import partial
-from typing import Callable, Deque
+from typing import Callable, Deque, List
 
 from .._base.deferral import deferral
 from .._base.layout import Layout
@@ -17,10 +17,13 @@ from .._base.wakeup import LockWakeup
 from . import failures, framing, pickling, writing
 from .framing import Packet
 
+# for one call, which goes on without the GIL. Linux takes 1,024, and pickle writes 64 KB at a time.
+_MOST_PARTS = 256
+
 
 class Sender:
     def __init__(
-        self, end: socket.socket, layout: Layout, transfer: Transfer, allowed: int, where: str
+        self, layout: Layout, transfer: Transfer, allowed: int, where: str, end: socket.socket
     ) -> None:
         self._end, self._layout, self._transfer = end, layout, transfer
         self._allowed, self._where = allowed, where  # See `writing.allowance`.
@@ -58,6 +61,11 @@ class Sender:
             finally:
                 self._writing.release()
         self._later(partial(self._write, packet))
+
+    def send_bytes(self, parts: List[framing.Bytes]) -> None:
+        """Send these with no frame, for a receiver that knows their size."""
+        for start in range(0, len(parts), _MOST_PARTS):
+            self._later(partial(writing.write_parts, self._end, parts[start : start + _MOST_PARTS]))
 
     def wait(self, seconds: float) -> bool:
         """Whether all has been sent, or dropped, within that time."""

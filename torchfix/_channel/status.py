@@ -50,7 +50,8 @@ class Status(_Structure):
     dumps: int  # how many requests for a stack that thread has answered
     taken: int  # how many messages it has taken off its socket
     put: int  # how many messages it has handed to its sender
-    has_raised: int  # 1 if an `Exception` has come out of the framework's loop
+    has_raised: int  # 1 if an `Exception` has come out of unpickling, or of the framework's loop
+    has_read_arguments: int  # 1 once it has taken all of a large dataset's pickle off its socket
 
     def verdict(self, signum: int) -> int:
         return self.verdicts >> 2 * signum & 3

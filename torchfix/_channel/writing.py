@@ -19,6 +19,7 @@ from .framing import MOST_BYTES, MOST_DESCRIPTORS, Bytes, Packet
 # The descriptors that a process's first loader may have in flight. Its nth gets an nth of that. So
 # eight ranks with three loaders each leave over half of the usual limit, which is 1,024.
 _IN_FLIGHT = 32
+_SMALL = 1 << 20
 _FLAGS = int(getattr(socket, "MSG_NOSIGNAL", 0))  # The program may have SIGPIPE at its default.
 _FLAGS_FOR_NOW = _FLAGS | framing.DO_NOT_WAIT
 
@@ -70,12 +71,15 @@ def _after(parts: List[Bytes], sent: int) -> List[Bytes]:
 
 def write_parts(end: socket.socket, parts: List[Bytes], numbers: Sequence[int] = ()) -> None:
     if not framing.HAS_DESCRIPTORS:
-        whole = memoryview(b"".join(parts))
-        for start in range(0, len(whole), MOST_BYTES):
-            end.sendall(whole[start : start + MOST_BYTES], _FLAGS)
+        # Small parts go in one call. Joining large ones would take their memory twice.
+        for part in parts if sum(map(len, parts)) > _SMALL else [b"".join(parts)]:
+            for start in range(0, len(part), MOST_BYTES):
+                end.sendall(memoryview(part)[start : start + MOST_BYTES], _FLAGS)
         return
     while parts:
-        some = parts if sum(map(len, parts)) <= MOST_BYTES else [parts[0][:MOST_BYTES]]
+        some = parts
+        if sum(map(len, parts)) > MOST_BYTES:
+            some = [memoryview(parts[0])[:MOST_BYTES]]
         parts, numbers = _after(parts, _send(end, some, numbers)), ()
 
 

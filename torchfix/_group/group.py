@@ -7,12 +7,14 @@ import os
 import threading
 import weakref
 from contextlib import suppress
-from typing import Callable, List, Optional, Tuple
+from functools import partial
+from typing import Callable, List, Optional, Tuple, Type
 
 from .._base import clock, processes, received, system
 from .._base.config import Config
 from .._base.wakeup import LockWakeup, PipeWakeup
 from .._channel import requests
+from .._channel.sender import Sender
 from .._channel.status import Header, Slot, StatusFile
 from .handle import Loss, WorkerHandle
 from .lifecycle import Lifecycle
@@ -106,9 +108,9 @@ class WorkerGroup:
     def batches_in_transit(self, worker: WorkerHandle) -> int:
         return 0 if worker.has_hung_up else worker.status.put - worker.received
 
-    def add_worker(self, number: int) -> Tuple[WorkerHandle, Slot]:
+    def add_worker(self, number: int, allowed: int) -> Tuple[WorkerHandle, Slot]:
         """A handle for that place, and the worker's own way to its status. If the place has had a
-        worker, the supervisor must be paused."""
+        worker, the supervisor must be paused. For `allowed`, see `writing.allowance`."""
         assert self._status_file is not None
         formers = self.workers[number : number + 1]
         for former in formers:
@@ -118,15 +120,18 @@ class WorkerGroup:
             ours.clear()
             self.oom_kills = processes.oom_kills()
         status = ours.status(self._status_file.memory)
-        self.workers[number : number + 1] = [WorkerHandle(ours, status, self.supervisor_wakeup)]
-        return self.workers[number], theirs
+        where = f"in sending a task to DataLoader worker process {number}"
+        sender = partial(Sender, self.config.layout, self.transfer, allowed, where)
+        worker = WorkerHandle(ours, status, self.supervisor_wakeup, sender)
+        self.workers[number : number + 1] = [worker]
+        return worker, theirs
 
     def note_loss(self, worker: WorkerHandle, loss: Loss) -> None:
         if self.config.survives_death:
             worker.note_loss(loss)
             self.lost.append(worker)
         else:
-            self.request_stop(loss.error)
+            self.request_stop(loss.error, kind=loss.kind)
 
     def note_hang_up(self, worker: WorkerHandle) -> None:
         """The reader has come to the end of this worker's channel."""
@@ -154,12 +159,14 @@ class WorkerGroup:
             self.config.layout.unregister_pids(self._pids_key)
             self._pids_key = None
 
-    def request_stop(self, error: Optional[str] = None, hurry: bool = False) -> None:
+    def request_stop(
+        self, error: Optional[str] = None, hurry: bool = False, kind: Type[Exception] = RuntimeError
+    ) -> None:
         """Tell everyone to stop. Anything may call this, and may repeat it if it was cut short."""
         if self.is_inherited:
             return
         if error:
-            self.lifecycle.fail(error)
+            self.lifecycle.fail(error, kind)
         if hurry:
             self.lifecycle.hurry()
         if not self.lifecycle.is_stop_requested:

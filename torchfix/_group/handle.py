@@ -9,11 +9,12 @@ import socket
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.process import BaseProcess
-from typing import NamedTuple, Optional
+from typing import Callable, NamedTuple, Optional, Type
 
 from .._base import stdlib
 from .._base.wakeup import PipeWakeup
-from .._channel import control, framing
+from .._channel import control, failures, framing
+from .._channel.sender import Sender
 from .._channel.status import IDLE, LOADING, Slot, Status
 
 
@@ -23,10 +24,20 @@ class Loss(NamedTuple):
     pid: int
     error: str  # for `next()` to raise
     summary: str  # for one line, as in "is killed by signal: Killed. It was loading batch 3"
+    kind: Type[Exception] = RuntimeError  # or that of its own error, if unpickling has raised one
+
+    def exception(self, more: str = "") -> Exception:
+        return failures.rebuild(self.kind, self.error + more)
 
 
 class WorkerHandle:
-    def __init__(self, slot: Slot, status: Status, supervisor: PipeWakeup) -> None:
+    def __init__(
+        self,
+        slot: Slot,
+        status: Status,
+        supervisor: PipeWakeup,
+        sender: Callable[[socket.socket], Sender],
+    ) -> None:
         self.number, self.status, self._supervisor = slot.number, status, supervisor
         self.slot: Optional[Slot] = slot
         self.process: Optional[BaseProcess] = None
@@ -38,6 +49,7 @@ class WorkerHandle:
         self.has_hung_up = False  # All that it has sent has been read.
         self.sent = self.received = 0  # counts of messages
         self.channel, self.far_channel = framing.socket_pair()
+        self.sender = sender(self.channel)
         self.control, self.far_control = control.socket_pair()
         self._lifeline: object  # Dropping this closes it.
         self.far_lifeline, self._lifeline = Pipe(duplex=False)

@@ -6,7 +6,7 @@ follows from three such values, and so two transitions that race give one result
 """
 
 from enum import Enum
-from typing import FrozenSet, Optional
+from typing import FrozenSet, Optional, Type
 
 from .._base import clock
 
@@ -28,6 +28,7 @@ class Lifecycle:
         self.busy_at_stop: FrozenSet[int] = frozenset()  # the workers that had work in hand then
         self._sigterm_at = self._raised_at = float("-inf")
         self.error: Optional[str] = None  # why `next()` must fail from now on
+        self.error_kind: Type[Exception] = RuntimeError
         self.is_hurried = False  # The workers get no grace.
         self.is_aborted = False  # They get no time to clean up either.
         self.is_exiting = False  # The whole process is on its way out.
@@ -86,9 +87,10 @@ class Lifecycle:
 
     # Transitions that say how to stop.
 
-    def fail(self, error: str) -> None:
+    def fail(self, error: str, kind: Type[Exception] = RuntimeError) -> None:
         """The first error is the cause, and later ones are its effects."""
-        self.error = self.error or error
+        if not self.error:
+            self.error_kind, self.error = kind, error
 
     def hurry(self) -> None:
         self.is_hurried = True

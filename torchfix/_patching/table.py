@@ -90,7 +90,11 @@ ROWS = (
         "Each process starts with signals blocked."),
     Row(INSTANCE, "_popen.poll _popen.terminate", "_base.stdlib:Popen",
         "The program and the supervisor can both wait for a process, and `terminate` ends it."),
+    Row(INSTANCE, "current_process()._config", "_base.stdlib:allowing_children",
+        "A daemonic process can start a worker, and still says that it is daemonic."),
 
+    Row(WORKER, "multiprocessing.process:BaseProcess.start", "_worker.children:allow",
+        "Lets the dataset start a process, which dies with the worker."),
     Row(WORKER, "_signal:signal", "_worker.handlers:install",
         "Notes that the dataset has a handler of its own for a signal."),
     Row(WORKER, "os:fork", "_base.signals:at_fork",

@@ -68,6 +68,13 @@ def cost(batch: Optional[int], tries: int) -> str:
     return f"Batch {batch} is lost{f', after {tries} tries' if tries > 1 else ''}."
 
 
+def unpickling(number: int, method: str, traceback: str) -> str:
+    return (
+        f"under {method}, worker {number} gets a pickle of the dataset, collate_fn and "
+        f"worker_init_fn. Unpickling that has raised this error:\n{traceback.rstrip()}"
+    )
+
+
 def explain(death: Death, worker: Worker, evidence: Evidence) -> List[str]:
     return [f"worker {worker.number} {doing(worker)}.", *_cause(death, worker, evidence)]
 
@@ -99,12 +106,14 @@ def _cause(death: Death, worker: Worker, evidence: Evidence) -> List[str]:
         return ["  Likely cause: a crash in native code.", *crash]
     # An exception that nothing catches gives 1. Python 3.6's fork server gives 255 or nothing.
     has_raised = death.exit_code in (1, 255, None) and not signum
-    if worker.state < status.GUARDED and method != "fork" and has_raised:
+    if worker.state == status.UNPICKLING and has_raised:
+        return ["  If it has printed an error, that is above."]
+    if worker.state < status.UNPICKLING and method != "fork" and has_raised:
         setting = " (see TORCHFIX_START_METHOD)" if evidence.is_method_by_setting else ""
         return [
             f"  Likely cause: under {method}{setting} a worker imports the main script. "
-            'That must define the dataset\'s class outside `if __name__ == "__main__":`, and start '
-            "the loader inside it. See the worker's error above."
+            'That needs an `if __name__ == "__main__":` block, and must start the loader inside '
+            "it. See the worker's error above."
         ]
     return []
 

@@ -3,10 +3,10 @@
 import json
 from contextlib import suppress
 from threading import main_thread
-from typing import List, Optional, Sequence
+from typing import List, Optional, Sequence, Type
 
 from .._base import clock, frames, system
-from .._channel import requests
+from .._channel import failures, requests, status
 from .._group.group import Call, WorkerGroup
 from .._group.handle import Loss, WorkerHandle
 from . import death, gather, loaders, log, stacks, stall
@@ -103,11 +103,11 @@ def on_slow_stop(workers: Sequence[Worker], waited: float, grace: float) -> None
     _report("slow_stop", headline, [*lines, "  Ctrl-C skips the wait."], waited)
 
 
-def on_stopped(losses: Sequence[stall.CutShort]) -> None:
+def on_stopped(losses: Sequence[Worker], method: str) -> None:
     if losses:
         headline = "DataLoader workers were stopped at the end of their grace."
-        advice = "  To let such work finish, raise TORCHFIX_GRACE_SECONDS."
-        log.emit("cut_short", "\n".join([headline, *stall.list_workers(losses), advice]))
+        lines = stall.list_workers([(stall.doing(worker), worker.stack) for worker in losses])
+        log.emit("cut_short", "\n".join([headline, *lines, stall.stop_advice(losses, method)]))
 
 
 def on_kill(worker: WorkerHandle) -> None:
@@ -118,14 +118,18 @@ def on_kill(worker: WorkerHandle) -> None:
 def on_death(group: WorkerGroup, worker: WorkerHandle, pid: int, code: Optional[int]) -> Loss:
     facts = death.Death(pid, code, worker.status.order, has_started=worker.popen is not None)
     text = death.headline(facts)
-    if group.config.fixes.stall_report:
+    kind: Type[Exception] = RuntimeError
+    if worker.status.has_raised and worker.status.state == status.UNPICKLING:
+        kind, traceback = failures.read_back(gather.dump_of(worker))
+        text += f"\n{log.prefix()}{death.unpickling(worker.number, group.config.method, traceback)}"
+    elif group.config.fixes.stall_report:
         with suppress(Exception):
             lines = death.explain(
                 facts, gather.worker(group, worker), gather.evidence(group, worker)
             )
             text += f"\n{log.prefix()}" + "\n".join(lines)
     log.emit("worker_death", text, worker_pid=pid)
-    return Loss(pid, text, _summary(group, worker, death.how(facts)))
+    return Loss(pid, text, _summary(group, worker, death.how(facts)), kind)
 
 
 def _summary(group: WorkerGroup, worker: WorkerHandle, how: str) -> str:

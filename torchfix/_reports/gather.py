@@ -37,7 +37,7 @@ def evidence(group: WorkerGroup, dead: WorkerHandle) -> Evidence:
     with suppress(OSError):
         usage = shutil.disk_usage(system.SHARED_MEMORY)
     kills, config = (group.oom_kills, processes.oom_kills()), group.config
-    evidence = Evidence(config.method, config.is_method_by_setting, _dump(dead), kills, usage)
+    evidence = Evidence(config.method, config.is_method_by_setting, dump_of(dead), kills, usage)
     return evidence._replace(
         batches_need_mount=not group.transfer.has_segments or bool(files.why_no_memory_file())
     )
@@ -65,6 +65,12 @@ def stuck_workers(group: WorkerGroup, patience: float) -> List[Worker]:
     return [each._replace(stack=found.get(each.pid, ())) for each in workers]
 
 
+def has_deadlock(group: WorkerGroup) -> bool:
+    """Whether a worker is certain to wait for ever."""
+    busy = (each for each in group.live_workers() if each.status.state != status.IDLE)
+    return any(locks.is_surely_deadlocked(each.pid, each.status.helper) for each in busy)
+
+
 def busy_stacks(handles: Sequence[WorkerHandle], patience: float) -> Dict[int, Stack]:
     can_answer = (handle for handle in handles if handle.status.state >= status.INITIALIZING)
     busy = [_subject(handle) for handle in can_answer if handle.status.state != status.IDLE]
@@ -72,11 +78,11 @@ def busy_stacks(handles: Sequence[WorkerHandle], patience: float) -> Dict[int, S
 
 
 def _subject(handle: WorkerHandle) -> dumps.Subject:
-    ask, read = partial(handle.ask, control.ASK_STACK), partial(_dump, handle)
+    ask, read = partial(handle.ask, control.ASK_STACK), partial(dump_of, handle)
     return dumps.Subject(handle.pid, handle.status.helper, ask, lambda: handle.status.dumps, read)
 
 
-def _dump(handle: WorkerHandle) -> str:
+def dump_of(handle: WorkerHandle) -> str:
     return "" if handle.slot is None else handle.slot.read_dump()
 
 

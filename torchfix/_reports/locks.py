@@ -5,6 +5,7 @@ a thread of its own does the work, or while another process holds a lock that th
 """
 
 import os
+from typing import Dict, List, Optional
 
 from .._base import processes
 from .dumps import find_helper
@@ -14,9 +15,32 @@ _FUTEX = {"x86_64": "202", "aarch64": "98", "ppc64le": "221"}
 
 def is_deadlocked(pid: int, helper: int) -> bool:
     """Whether each thread, but for our helper, waits with no time-out for one of the others."""
-    helper = helper or find_helper(pid)
-    threads = [thread for thread in processes.threads(pid) if thread != helper]
+    threads = _threads(pid, helper)
     return bool(threads) and all(_waits_for_ever(pid, thread) for thread in threads)
+
+
+def is_surely_deadlocked(pid: int, helper: int) -> bool:
+    """The same, as a reason to report a worker long before the threshold.
+
+    We look at one thread after another, and two that hand work back and forth can each be seen
+    waiting. So none may have run meanwhile. We must also be able to see whether a wait has a limit.
+    """
+
+    def switches() -> Dict[int, Optional[str]]:
+        return {
+            t: processes.details(t).get("voluntary_ctxt_switches") for t in _threads(pid, helper)
+        }
+
+    before = switches()
+    can_see = (
+        bool(processes.read(f"{processes.PROC}/{pid}/syscall")) and os.uname().machine in _FUTEX
+    )
+    return can_see and is_deadlocked(pid, helper) and switches() == before
+
+
+def _threads(pid: int, helper: int) -> List[int]:
+    helper = helper or find_helper(pid)
+    return [thread for thread in processes.threads(pid) if thread != helper]
 
 
 def _waits_for_ever(pid: int, thread: int) -> bool:

@@ -7,7 +7,6 @@ from .._channel import status
 from . import stacks
 from .facts import Owed, Stack, Worker
 
-CutShort = Tuple[str, Stack]
 _GROUPS = 4  # A report shows this many groups of workers that have the same stack.
 _LINES = 8  # It names this many workers that are slow to stop.
 SYSTEM_STATES = {
@@ -44,7 +43,7 @@ def _culprit(
     busy = [worker for worker in workers if worker.state != status.IDLE]
     if not is_stopping:
         # Busy workers come first. One whose iterable has ended is idle, and owes tasks for ever.
-        for suspects in (busy, workers):
+        for suspects in ([each for each in busy if each.is_deadlocked], busy, workers):
             for task, worker in ((t, w) for t in owed for w in suspects if w.number == t.worker):
                 text = f"  {worker.name} owes {name_batch(task.batch, task.indices)}."
                 is_loading = worker.state == status.LOADING
@@ -80,14 +79,25 @@ def _advice(culprit: Worker, method: str) -> str:
             "  Likely cause: the batch is loaded, and is still being pickled. Look at its "
             "`__reduce__` or `__getstate__`."
         )
-    if culprit.is_deadlocked and method == "fork":
+    if culprit.is_deadlocked:
+        return _deadlock(method)
+    return "  If loading is just this slow, raise TORCHFIX_STALL_SECONDS."
+
+
+def stop_advice(cut_short: Sequence[Worker], method: str) -> str:
+    """No grace is long enough for a worker that is deadlocked."""
+    if any(worker.is_deadlocked for worker in cut_short):
+        return _deadlock(method)
+    return "  To let such work finish, raise TORCHFIX_GRACE_SECONDS."
+
+
+def _deadlock(method: str) -> str:
+    if method == "fork":
         return (
             "  Likely cause: it waits for a lock that it inherited locked, or for a thread that "
             "the fork left behind. Set TORCHFIX_START_METHOD=spawn to start workers without fork."
         )
-    if culprit.is_deadlocked:
-        return "  Likely cause: a deadlock. Each of its threads waits for a lock."
-    return "  If loading is just this slow, raise TORCHFIX_STALL_SECONDS."
+    return "  Likely cause: a deadlock. Each of its threads waits for a lock."
 
 
 def doing(worker: Worker) -> str:
@@ -98,7 +108,7 @@ def doing(worker: Worker) -> str:
     return f"{worker.name}: in its {where}."
 
 
-def list_workers(workers: Sequence[CutShort]) -> List[str]:
+def list_workers(workers: Sequence[Tuple[str, Stack]]) -> List[str]:
     groups: Dict[Stack, List[str]] = {}
     for text, stack in workers[:_LINES]:
         groups.setdefault(stack, []).append(f"  {text}")

@@ -16,8 +16,8 @@ from .._base.settings import DEFAULT_GRACE
 from .._channel import control, status
 from .._group.group import WorkerGroup
 from .._group.handle import WorkerHandle
-from .._reports import events, gather, stall
-from .._reports.facts import Stack
+from .._reports import events, gather, locks
+from .._reports.facts import Stack, Worker
 
 REPEAT = 0.05  # the time between nudges, and between looks at workers on their way out
 TO_ANSWER = 0.25  # A worker that has not obeyed its order by then is stuck in native code,
@@ -43,7 +43,7 @@ class Escalation:
         self._slow: Set[int] = set()  # the workers that did not exit as soon as they were asked to
         self._has_said_why = False
         self._stacks: Optional[Dict[int, Stack]] = None
-        self.cut_short: List[stall.CutShort] = []  # what the end of the grace has cost
+        self.cut_short: List[Worker] = []  # those that were busy at the end of the grace
 
     def advance(self, live: List[WorkerHandle], now: float) -> None:
         """`now` is when these workers were last seen alive. By a later time, one that has exited
@@ -67,8 +67,11 @@ class Escalation:
                 elif is_hurried:
                     self.order(worker, status.UNWIND)
                 elif overrun >= (0 if worker.is_busy else TO_CLEAN_UP):
-                    stack = (self._stacks or {}).get(worker.pid, ())
-                    self.cut_short.append((stall.doing(gather.worker(self._group, worker)), stack))
+                    facts = gather.worker(self._group, worker)._replace(
+                        stack=(self._stacks or {}).get(worker.pid, ()),
+                        is_deadlocked=locks.is_surely_deadlocked(worker.pid, worker.status.helper),
+                    )
+                    self.cut_short.append(facts)
                     self.order(worker, status.TERMINATE)
             elif stop.killed_at is None:
                 # 3. A signal makes it read the order, and is repeated as it may come at a bad time.

@@ -30,7 +30,9 @@ class Supervisor:
         self.group, self._registry = group, registry  # That has all of this process's supervisors.
         self._escalation = Escalation(group)
         self._signals = SignalReports(group, self._escalation)
-        self._clock = StallClock(group.config.stall, gather.is_paused)
+        self._clock = StallClock(
+            group.config.stall, gather.is_paused, partial(gather.has_deadlock, group)
+        )
         self._hung_up_at: Dict[Tuple[Source, WorkerHandle], float] = {}
         self._has_named_semaphores = group.config.method != "fork"
         self._thread: Optional[threading.Thread] = None
@@ -169,7 +171,7 @@ class Supervisor:
     def _finish(self) -> None:
         group = self.group
         try:
-            events.on_stopped(self._escalation.cut_short)
+            events.on_stopped(self._escalation.cut_short, group.config.method)
             thread = group.pin.thread
             if thread is not None:
                 grace = 0 if group.lifecycle.is_hurried else group.config.grace or DEFAULT_GRACE

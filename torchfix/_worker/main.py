@@ -2,15 +2,18 @@
 
 import multiprocessing
 import os
+import sys
 import time
+from contextlib import suppress
 from multiprocessing.synchronize import Event
 from typing import Any, Callable, Dict, List, Optional
 
 from .._base import clock, stdlib, system
-from .._channel import framing, pickling, status
+from .._channel import arguments, failures, framing, pickling, status
+from .._channel.arguments import Arguments
 from .._channel.link import Link
 from .._channel.status import Status
-from . import garbage, handlers, helper, origin, samples
+from . import children, file_positions, garbage, handlers, helper, origin, samples
 from .handlers import WorkerExit
 from .queues import Results, Tasks
 
@@ -41,18 +44,30 @@ def before_unpickling(unsent: List[Link]) -> Link:
     return _link
 
 
-def main(
-    link: Link, _: object, loop: Callable[..., None], args: List[Any], kwargs: Dict[str, Any]
-) -> None:
+def receive(delivery: arguments.Delivery) -> Arguments:
+    """A spawned worker calls this next. If it fails, the main process raises that error."""
+    try:
+        return arguments.load(delivery, _link.channel, _status)
+    except Exception as error:
+        if _link.config.fixes.dead_worker:
+            with suppress(OSError):  # /dev/shm may be full. Python then prints the error.
+                _link.slot.write_dump(failures.write_down(error))
+                _status.has_raised = True
+                sys.exit(1)
+        raise
+
+
+def main(link: Link, _: object, job: Arguments) -> None:
     """The target of every worker process. `_` is what is left of `Transfer.for_worker`."""
     if link.is_forked:
         garbage.pause()
         _connect(link)
+        file_positions.reopen(link.files)
     results = Results(link, _status)
     try:
         try:
-            _set_up(link, results, args[link.positions.dataset])
-            _run_loop(link, results, loop, list(args), kwargs)
+            _set_up(link, results, link.positions.dataset_in(job.args))
+            _run_loop(link, results, job.loop, list(job.args), job.kwargs)
         finally:
             handlers.stop_unwinding()
     except BaseException as error:
@@ -77,13 +92,14 @@ def _connect(link: Link) -> None:
 
 
 def _set_up(link: Link, results: Results, dataset: object) -> None:
-    # From torch 2.14 the dataset comes in a list, which the loop empties.
-    handlers.take_over(link, dataset[0] if type(dataset) is list and len(dataset) == 1 else dataset)
+    handlers.take_over(link, dataset)
     _status.state = status.GUARDED
     parent = getattr(multiprocessing, "parent_process", None)
     if parent and os.name == "posix":  # The main process closes its end of this pipe.
         os.dup2(link.lifeline.fileno(), parent().sentinel, inheritable=False)
     helper.start(link, _status)
+    if link.config.fixes.worker:
+        children.allow()
     origin.record(system.TERM)  # faulthandler may have put in a stack of its own.
     link.config.layout.prepare_exit()
     results.transfer.prepare_worker()

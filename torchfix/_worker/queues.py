@@ -32,7 +32,7 @@ class Results:
         self.task: object = None  # the one in hand
         where = f"in sending a batch from DataLoader worker process {link.slot.number}"
         self.transfer = link.config.transfer()
-        self._sender = Sender(link.channel, self._layout, self.transfer, link.allowed, where)
+        self._sender = Sender(self._layout, self.transfer, link.allowed, where, link.channel)
 
     def put(self, message: Message, block: bool = True, timeout: Optional[float] = None) -> None:
         words = self._status

@@ -7,9 +7,9 @@ writes. Programs count on that. So a tensor is copied only where that way would 
 import os
 from typing import Dict, Optional
 
-from ..._base import settings, stdlib
+from ..._base import settings
 from ..._base.config import Config
-from ..._channel import files, pickling, room
+from ..._channel import by_value, files, pickling, room
 from . import storages
 from .storages import Storage, reductions
 
@@ -60,7 +60,7 @@ class ForStart(storages.StorageReducers):
             if not is_near and not room.lacks_descriptors(room.QUARTER):
                 return True
             counter, collector = storages.StorageReducers(), pickling.Collector()
-            pickling.call(counter, collector, stdlib.dumps, self._arguments)
+            pickling.call(counter, collector, by_value.Pickler(len).dump, self._arguments)
             total = len(counter.seen) + len(collector.found.numbers if collector.found else ())
             unshared = sum(not each.is_shared() for each in counter.seen.values())
             fits = unshared + _FOR_EACH_WORKER * (self._config.size + 2) <= room.free_descriptors()

@@ -16,9 +16,11 @@ class _Lender:
     """The last of the finders. It gives our package to a Python of another environment."""
 
     def find_spec(self, name: str, *_: object) -> "Optional[ModuleSpec]":
-        # The variable has the minor version of our own Python. Its wrapt may not parse on an older.
-        has_wrapt = name == "wrapt" and sys.version_info[1] >= int(os.getenv("_TORCHFIX_RUN", 99))
-        is_lent = has_wrapt or name in ("_torchfix_entry", "torchfix")
+        # The variable has the minor version of our own Python. What we have installed for that one
+        # may not parse on an older.
+        is_older = sys.version_info[1] < int(os.getenv("_TORCHFIX_RUN", 99))
+        needed = () if is_older else ("wrapt", "cloudpickle")
+        is_lent = name in ("_torchfix_entry", "torchfix", *needed)
         return PathFinder.find_spec(name, [_SITE]) if is_lent else None
 
 

@@ -1,0 +1,15 @@
+"""The workers' fork server imports this after the program's modules, and before its first fork.
+
+Each worker would otherwise import some 50 modules of ours, which takes half as long again as all
+the rest of its start. We preload nothing else: importing torch or the program has side effects.
+"""
+
+import sys
+
+from .._worker import handlers, main  # noqa: F401
+from .torch import errors  # noqa: F401
+
+if "torch.multiprocessing.reductions" in sys.modules:
+    from .torch import transfer  # noqa: F401
+
+handlers.hand_down()
