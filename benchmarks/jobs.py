@@ -128,9 +128,9 @@ class Paths(Samples):
 
 
 def each_gives_a_batch(method: str, paths: int, passes: int) -> None:
-    """The first pass is not timed: it starts the fork server, and the resource tracker."""
+    """The first pass is not timed: it starts the resource tracker, and the fork server, which
+    imports this module and so torch."""
     multiprocessing.set_start_method(method, force=True)
-    multiprocessing.set_forkserver_preload(["torch", "jobs"])
     dataset, times = Paths(paths), []
     for workers in (1, *[4] * passes):
         begin = now()

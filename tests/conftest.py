@@ -18,7 +18,7 @@ pytest.register_assert_rewrite("compare")
 import compare  # noqa: E402
 
 HAS_TORCH = find_spec("torch") is not None
-START_METHOD = "fork" if sys.platform == "linux" else "spawn"
+START_METHOD = multiprocessing.get_all_start_methods()[0]  # Python's default
 collect_ignore = [
     str(path)
     for path in Path(__file__).parent.rglob("test_*.py")

@@ -41,6 +41,7 @@ ITERATOR = getattr(MODULE, "_MultiProcessingDataLoaderIter", None) or MODULE._Da
 
 persistent = pytest.mark.skipif("persistent_workers" not in OPTIONS, reason="needs torch 1.7")
 iterable = pytest.mark.skipif(Iterable is object, reason="needs torch 1.2")
+by_value = pytest.mark.skipif(sys.version_info < (3, 8), reason="needs Python 3.8")
 fix = pytest.mark.fix
 job = pytest.mark.job
 parity = pytest.mark.parity
@@ -50,6 +51,8 @@ CUT_SHORT = "torchfix: DataLoader workers were stopped at the end of their grace
 # How the error of a worker that got KILL gives the cause.
 KILLED = "is killed by signal: Killed" if os.name == "posix" else "with exit code 15"
 
+# The quicker of the two methods that pickle a worker's arguments.
+PICKLING = "forkserver" if os.name == "posix" else "spawn"
 LARGE = 40_000  # floats: too many to travel in a message's bytes
 PROMPT = 4.0  # seconds: less than the grace, and than torch's own time-outs
 if os.name == "nt":

@@ -207,7 +207,7 @@ def test_a_worker_that_dies_reading_a_large_dataset_is_an_error(method, how):
     fatal = Fatal(os._exit, (3,)) if how == "exit" else Fatal(kill_self, ())
     with pytest.raises(RuntimeError, match="(?s)exited unexpectedly.*was unpickling") as caught:
         list(loader([fatal, *NAMES]))
-    assert "__main__" not in str(caught.value) or (method, sys.version_info[1]) == ("forkserver", 6)
+    assert "__main__" not in str(caught.value)
     if (method, sys.version_info[1]) != ("forkserver", 6):  # that server cannot tell how
         assert ("exit code 3" if how == "exit" else KILLED) in str(caught.value)
     assert list(loader([7], collate_fn=first, num_workers=1)) == [7]

@@ -111,6 +111,7 @@ def test_status_says_why_a_fix_is_off():
     off = {name: fix["reason"] for name, fix in status["fixes"].items() if not fix["on"]}
     if sys.platform != "linux":
         assert off.pop("shared_memory").startswith("it needs Linux")
+        assert off.pop("file_positions")
     if os.name != "posix":
         assert "never forked" in off.pop("inherited_garbage")
     elif sys.version_info < (3, 7):

@@ -34,8 +34,8 @@ from torchfix._doctor.parts import Samples, loader
 
 EVERY = [[*names] for size in range(len(FIXES)) for names in itertools.combinations(FIXES, size)]
 SOME = [names for names in EVERY if len(names) in (0, 1, len(FIXES) - 1)]
-# The last two fixes have no part in starting or stopping.
-LIFECYCLE = [names for names in EVERY if set(names) < set(FIXES[:-2]) or names == [*FIXES[:-2]]]
+# Only the first six have a part in stopping.
+LIFECYCLE = [names for names in EVERY if set(names) <= set(FIXES[:6])]
 SOME += random.Random(0).sample([names for names in EVERY if names not in SOME], 4)
 
 
@@ -119,6 +119,22 @@ def inherited_garbage():
     return results(lambda index: not any(each is mark for each in gc.get_objects()))[0]
 
 
+def file_positions():
+    """A worker's read does not move the main process's position."""
+    with open(__file__, "rb", 0) as file:
+        results(lambda index: file.read(1), num_workers=2)
+        return file.tell() == 0
+
+
+def spawning():
+    """An error in pickling names its object."""
+    parts.warnings.simplefilter("ignore")  # From 2.10, torch warns as well.
+    os.environ["TORCHFIX_START_METHOD"] = "spawn"
+    error = pytest.raises(TypeError, iter, loader([threading.Lock(), 1])).value
+    del os.environ["TORCHFIX_START_METHOD"]
+    return "dataset[0]" in str(error)
+
+
 def has_stock_shutdown(off):
     """Without either of these fixes, a pinning loader is ended by torch's own shutdown."""
     return "shutdown" in off or "pin_loop" in off
@@ -142,7 +158,7 @@ def nothing_is_left(off):
 def test_each_fix_has_its_effect_unless_it_is_named(off):
     turn_off(off)
     parts.allow_pinning()
-    effects = (shared_memory, inherited_garbage)
+    effects = (shared_memory, inherited_garbage, file_positions, spawning)
     effects += (interrupts, shutdown, pin_loop, worker, stall_report, dead_worker)
     assert {effect.__name__ for effect in effects if not effect()} == set(off)
     nothing_is_left(off)

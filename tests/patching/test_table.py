@@ -81,4 +81,5 @@ def test_on_the_objects_that_an_iterator_makes():
     objects = (process, process._popen, queue, queue._reader, event, *attributes["index_queues"])
     overridden = {name for each in objects for name in vars(each) if hasattr(type(each), name)}
     public = {name for name in overridden if not name.startswith("_")}
-    assert public == listed(table.INSTANCE) - {"start"}  # That one goes when it is called.
+    # `start` goes when it is called, and only a daemonic process has its `_config` replaced.
+    assert public == listed(table.INSTANCE) - {"start", "_config"}

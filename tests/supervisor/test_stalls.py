@@ -14,10 +14,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import allow, fix, gated, indices, job, linux, results, said, until
+from support import CUT_SHORT, allow, fix, gated, indices, job, linux, results, said, until
 
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader, say
+from torchfix._supervisor import stall_clock
 
 SOON = {"TORCHFIX_STALL_SECONDS": "0.4"}
 LOCK = threading.Lock()
@@ -55,8 +56,8 @@ def test_the_start_method_setting_cures_it_and_leaves_the_default_alone(launch):
 @job(TORCHFIX_START_METHOD="spawn")
 def test_a_dataset_that_does_not_pickle_names_the_setting():
     parts.warnings.simplefilter("ignore")  # from 2.10 torch warns as well
-    with pytest.raises(Exception, match="(?s)(pickle|local object).*TORCHFIX_START_METHOD=spawn"):
-        iter(loader(Samples(work=lambda index: None)))
+    with pytest.raises(Exception, match="(?s)pickle.*TORCHFIX_START_METHOD=spawn"):
+        iter(loader([LOCK]))
 
 
 def reads_dead_pipe(index):
@@ -119,12 +120,19 @@ def waits_for_other_process(index):
     SHARED["lock"].acquire()
 
 
-def fork_with_all_held(work):
+def hands_work_to_own_thread(index):
+    pool = ThreadPoolExecutor(1)
+    while True:
+        pool.submit(int).result()
+
+
+def fork_with_all_held(work, timeout=0):
+    stall_clock._DEADLOCK_CHECK = float(os.environ.get("CHECK", stall_clock._DEADLOCK_CHECK))
     parts.warnings.simplefilter("ignore", DeprecationWarning)
     SHARED.update(pool=ThreadPoolExecutor(1), lock=multiprocessing.Lock())
     for each in (needs_native_lock, needs_pool_of_main, waits_for_other_process):
         each(0)
-    wait_on(work)
+    wait_on(work, timeout)
 
 
 @fix("stall_report")
@@ -143,6 +151,28 @@ def test_only_a_wait_that_nothing_can_end_is_blamed_on_fork(launch, work, is_inh
     job.until(lambda: f"in {work}\n" in job.stderr and "TORCHFIX_" in job.stderr, "report")
     assert ("inherited locked" in job.stderr) == is_inherited
     assert ("TORCHFIX_START_METHOD" in job.stderr) == is_inherited
+
+
+@linux("/proc")
+@fix("stall_report")
+def test_a_deadlock_is_reported_soon_by_default_and_no_longer_grace_is_advised(launch):
+    env = {"start_method": "fork", "TORCHFIX_GRACE_SECONDS": "0.5"}
+    job = launch(fork_with_all_held, "needs_pool_of_main", 6, **env)
+    job.until(lambda: job.status is not None, "exit")
+    stall, _, stop = job.stderr.partition(CUT_SHORT)
+    assert "The run goes on" in stall and "TORCHFIX_START_METHOD=spawn" in stall
+    assert "TORCHFIX_START_METHOD=spawn" in stop and "TORCHFIX_GRACE_SECONDS" not in stop
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("work", ["own_thread", "with_a_timeout", "for_other_process"])
+def test_a_worker_that_is_only_slow_is_not_reported_early(launch, work):
+    work = "hands_work_to_own_thread" if work == "own_thread" else f"waits_{work}"
+    env = {"start_method": "fork", "CHECK": "0.01", "TORCHFIX_GRACE_SECONDS": "0"}
+    job = launch(fork_with_all_held, work, 1.5, **env)
+    job.until(lambda: job.status is not None, "exit")
+    assert job.said("error") and "The run goes on" not in job.stderr
+    assert "raise TORCHFIX_GRACE_SECONDS" in job.stderr
 
 
 @linux("the stack of a worker that holds the GIL")

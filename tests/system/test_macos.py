@@ -162,7 +162,7 @@ def test_a_socket_that_is_not_connected_means_that_the_receiver_has_gone():
     with socket.socket(socket.AF_UNIX) as end:
         with pytest.raises(OSError, match="not connected"):
             end.send(b"x")
-        sender, has_survived = Sender(end, Layout(), Transfer(), 2, "in a test"), threading.Event()
+        sender, has_survived = Sender(Layout(), Transfer(), 2, "in a test", end), threading.Event()
         sender.send(sender.pack((0, "batch")))
         sender._later(has_survived.set)
         assert has_survived.wait(PROMPT) and sender.close(30)

@@ -36,7 +36,7 @@ def test_messages_of_any_length_arrive_whole_and_in_order(ends):
     end, receiver = ends
     sizes = [0, *range(framing.SHORTEST - 80, framing.SHORTEST), 1 << 15, 3 << 20]
     messages = [(number, os.urandom(size)) for number, size in enumerate(sizes)]
-    sender = Sender(end, Layout(), Transfer(), 2, "in a test")
+    sender = Sender(Layout(), Transfer(), 2, "in a test", end)
     for message in messages:
         sender.send(sender.pack(message))
     packets = [read(receiver) for _ in messages]
@@ -86,7 +86,7 @@ def test_descriptors_come_with_their_message(ends, tmp_path, count):
 
 def test_what_cannot_be_pickled_arrives_as_that_batchs_error(ends):
     end, receiver = ends
-    sender = Sender(end, Layout(), Transfer(), 2, "in a test")
+    sender = Sender(Layout(), Transfer(), 2, "in a test", end)
     sender.send(sender.pack((4, threading.Lock())))
     failure = receiver.unpickle(read(receiver))
     assert (type(failure), failure.batch, type(failure.error)) == (Failure, 4, TypeError)

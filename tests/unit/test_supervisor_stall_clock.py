@@ -11,10 +11,13 @@ from torchfix._supervisor.stall_clock import StallClock
 def reports(monkeypatch):
     """The wait that each report states, when the supervisor looks at these times."""
 
-    def reports(times, threshold=8, paused=(), new_calls=()):
+    def reports(times, threshold=8, paused=(), new_calls=(), deadlocked=()):
         now, found = [0], []
         monkeypatch.setattr(clock, "now", lambda: now[0])
-        stall_clock, call = StallClock(threshold, lambda call: now[0] in paused), Call()
+        call = Call()
+        stall_clock = StallClock(
+            threshold, lambda _: now[0] in paused, lambda: now[0] in deadlocked
+        )
         for now[0] in times:
             call = Call() if now[0] in new_calls else call
             stall_clock.look(call, lambda call, waited: found.append((now[0], waited)))
@@ -32,8 +35,14 @@ def test_the_default_threshold_is_kept_whenever_the_supervisor_first_looks(repor
     assert reports(range(first_look, 400), threshold=300) == [(300, 300)]
 
 
+@pytest.mark.parametrize("since, found", [(0, 4), (50, 52)])
+def test_a_deadlock_is_reported_at_once_and_then_as_any_stall(reports, since, found):
+    times = reports(range(700), threshold=300, deadlocked=range(since, 700))
+    assert times == [(found, found), (300, 300), (600, 600)]
+
+
 def test_never_with_a_threshold_of_zero(reports):
-    assert reports(range(40), threshold=0) == []
+    assert reports(range(40), threshold=0, deadlocked=range(40)) == []
 
 
 def test_each_call_starts_from_zero(reports):

@@ -24,7 +24,7 @@ from .protocols import Duplicate
 # By module or class, the attributes that it must have.
 ATTRIBUTES = {
     "multiprocessing.pool": "ExceptionWithTraceback MaybeEncodingError",
-    "multiprocessing.process": "_children",
+    "multiprocessing.process": "AuthenticationString _children",
     "multiprocessing.queues": "_ForkingPickler",
     "multiprocessing.spawn": "get_preparation_data prepare",
     "multiprocessing.util": "Finalize _exit_function _finalizer_registry register_after_fork",
@@ -36,9 +36,10 @@ ATTRIBUTES = {
 MENTIONS = {
     "multiprocessing.process:BaseProcess": "_args _config _popen",
     "multiprocessing.queues:Queue": "_reader _thread _writer",
-    "multiprocessing.spawn": "--multiprocessing-fork init_main_from_path pipe_handle sys_path",
+    "multiprocessing.spawn": "--multiprocessing-fork authkey pipe_handle sys_path",
     "multiprocessing.util:Finalize": "_args _weakref",
 }
+MENTIONS["multiprocessing.spawn"] += " init_main_from_name init_main_from_path"
 if os.name == "posix":
     ATTRIBUTES["multiprocessing.forkserver"] = "ForkServer _forkserver connect_to_new_process"
     ATTRIBUTES["multiprocessing.popen_fork:Popen"] = "method poll terminate"
@@ -227,8 +228,11 @@ def main_script() -> Optional[str]:
     return getattr(sys.modules["__main__"], "__file__", "") if is_run else None
 
 
-def skip_missing_script(preparation: Dict[str, object]) -> None:
-    """A script that was piped into Python has the path "<stdin>", of which a worker would die."""
+def mend_preparation(preparation: Dict[str, object]) -> None:
+    """Take out of a new process's first message what would keep it from starting."""
+    # In a process of Celery's the key has a class of billiard's, which only billiard can pickle.
+    preparation["authkey"] = _mp.process.AuthenticationString(preparation["authkey"])
+    # A script that was piped into Python has this for its path, which a worker would try to run.
     if os.path.basename(str(preparation.get("init_main_from_path"))) == "<stdin>":
         del preparation["init_main_from_path"]
 

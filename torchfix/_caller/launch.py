@@ -95,6 +95,7 @@ class Launcher:
         process = recipe.context.Process(
             target=main.main, args=(first, dropped, arguments), **recipe.options
         )
+        process.authkey = process.authkey  # This sets its class; see `stdlib.mend_preparation`.
         pickled = None
         if not link.is_forked and config.fixes.spawning and stdlib.pickles_as_usual(process):
             pickled = Pickled(arguments, main.receive)

@@ -139,7 +139,7 @@ def _with_handlers(word: str, link: Link) -> str:
     """Have a fork server trade the blocked signals for our handlers while it imports the program.
 
     A helper process that a module starts would inherit the mask, and could not be terminated.
-    `_adapters/preloaded.py` blocks them again. A frozen program recognises this command by its text.
+    `_adapters/preloaded.py` blocks them again. A frozen program knows this command by its text.
     """
     if "multiprocessing.forkserver import" not in str(word) or getattr(sys, "frozen", False):
         return word
@@ -164,7 +164,7 @@ def prepare(wrapped: Any, instance: object, args: Sequence[Any], kwargs: Dict[st
     """Wraps what makes the data that a new worker unpickles before anything else."""
     data, launch = wrapped(*args, **kwargs), _local.launch
     if launch is not None:
-        stdlib.skip_missing_script(data)
+        stdlib.mend_preparation(data)
     if launch is not None and launch.unsent:
         data["torchfix"] = [
             OnUnpickle(*stdlib.restore_path(data)),  # Without the path, it might not find us.

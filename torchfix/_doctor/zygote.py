@@ -3,6 +3,7 @@
 import gc
 import importlib
 import json
+import multiprocessing
 import os
 import signal
 import sys
@@ -59,5 +60,7 @@ def run(text: str) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background shell ignores it.
     importlib.import_module("torchfix").enable()
     if order["start_method"]:
-        importlib.import_module("multiprocessing").set_start_method(order["start_method"], True)
+        multiprocessing.set_start_method(order["start_method"], True)
+    # This module is the job's script, which the fork server of Python 3.14 would import.
+    multiprocessing.set_forkserver_preload([order["module"]])
     getattr(importlib.import_module(order["module"]), order["function"])(*order["args"])
