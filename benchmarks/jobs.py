@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import random
+import resource
 import signal
 import statistics
 import sys
@@ -12,6 +13,7 @@ from collections import deque
 from itertools import islice
 from typing import Any, List
 
+import numpy
 from batches import Made, pair
 
 from torchfix._doctor import parts
@@ -140,6 +142,16 @@ def each_gives_a_batch(method: str, paths: int, passes: int) -> None:
         times.append(now() - begin)
         del batches
     say("value", statistics.median(times[1:]))
+
+
+def spawn_peak() -> None:
+    """How far the main process's memory rises while 4 workers get a dataset of 2 GB."""
+    multiprocessing.set_start_method("spawn", force=True)
+    dataset = Paths(2_000_000)
+    dataset.rows = numpy.ones(1 << 28)
+    before = _resident_bytes()
+    next(iter(loader(dataset, num_workers=4)))
+    say("value", (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10) - before)
 
 
 def _open_descriptors() -> int:

@@ -139,6 +139,7 @@ def all_measures() -> List[Measure]:
             9,
             ratio=1.05,
         ),
+        m("spawn-memory", "Main process's peak, 2 GB by spawn", _job(jobs.spawn_peak), 1, "B", 1.0),
         m("held", "Descriptors, 8 workers", _job(jobs.loader_descriptors), 1, "", limit=40),
         m("peak", "Peak memory, 256 images", _peak("fresh", 256, 0), 3, "B", 1.1),
         m("peak-slow", "The same, steps of 0.2 s", _peak("fresh", 256, 0.2), 3, "B", 1.1),

@@ -38,7 +38,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"of: {' '.join(m.name for m in known)}")
     parser.add_argument("--rounds", type=int, default=0, help="instead of each measure's own")
     parser.add_argument(
-        "--write", action="store_true", help="replace this torch's table in the docs"
+        "--write", action="store_true", help="put these rows into this torch's table in the docs"
     )
     args = parser.parse_args()
     unknown = set(args.names) - {measure.name for measure in known}
@@ -46,6 +46,8 @@ def main() -> None:
         parser.error(f"no measure is named {unknown.pop()}")
 
     version = torch.__version__.partition("+")[0]
+    if args.write and args.names and not (report.RUNS / f"{version}.json").exists():
+        parser.error("--write with names needs an earlier run of all measures, for the other rows")
     title = f"torch {version}, Python {platform.python_version()}, {os.cpu_count()} cores"
     print(f"{title}\n\n{report.HEADER}", flush=True)
     results = []
@@ -56,8 +58,11 @@ def main() -> None:
                 print(report.row(results[-1]), flush=True)
     if args.write:
         report.RUNS.mkdir(parents=True, exist_ok=True)
-        text = json.dumps({"title": title, "results": results})
-        (report.RUNS / f"{version}.json").write_text(text)
+        file = report.RUNS / f"{version}.json"
+        earlier = json.loads(file.read_text())["results"] if args.names else []
+        rows = {result["name"]: result for result in [*earlier, *results]}
+        results = [rows[measure.name] for measure in known if measure.name in rows]
+        file.write_text(json.dumps({"title": title, "results": results}))
         report.write_docs()
 
 

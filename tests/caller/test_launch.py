@@ -268,6 +268,7 @@ def test_what_cannot_be_pickled_is_named_by_its_path():
     inner, holder = Forgetful(1), Slotted()
     inner.first = Slotted()  # The shorter path is one that `__getstate__` leaves out.
     holder.database = inner.first.database = sqlite3.connect(":memory:")
+    inner.lock, inner.table = multiprocessing.Lock(), torch.zeros(1)  # These are not to blame.
     inner.splits = {"train": [inner, holder]}
     dataset = torch.utils.data.ConcatDataset([Samples(1), inner])
     text = str(pytest.raises(TypeError, iter, loader(dataset)).value)

@@ -58,7 +58,7 @@ from support import (
 import torchfix
 from torchfix._base import processes
 from torchfix._doctor import parts
-from torchfix._doctor.harness import KILL, Job, is_running
+from torchfix._doctor.harness import KILL, Job
 from torchfix._doctor.parts import Samples, index_of, loader, say
 
 RETRY = {"TORCHFIX_RETRIES": "2", **LOGGED}
@@ -563,7 +563,7 @@ def test_a_subclass_with_a_next_of_its_own_has_retries_and_ends_at_an_error():
 
 
 class Heavy(Samples):
-    """`Process.start()` waits while a spawned worker unpickles this."""
+    """The call that starts a spawned worker waits while that unpickles this."""
 
     def __init__(self, size, work, on_arrival):
         super().__init__(size, work)
@@ -589,7 +589,9 @@ def dies_in_some_starts():
 
 @job(4 * Job.patience, start_method="spawn", **RETRY)
 @pytest.mark.once
-def test_a_death_inside_the_start_of_a_spawned_worker_is_tried_again():
+@pytest.mark.parametrize("off", ["", "spawning"])
+def test_a_death_inside_the_start_of_a_spawned_worker_is_tried_again(off):
+    os.environ["TORCHFIX_DISABLE"] = off  # Without that fix, the death is inside `Process.start`.
     dataset = Heavy(4, dies_at(2), dies_in_some_starts)
     assert indices(quiet(dataset, num_workers=1)) == list(range(4))
     assert said("start") == 4 and len(replacements()) == 3
@@ -602,7 +604,6 @@ def blocks_in_the_second_start():
         parts.wait_for()
 
 
-@posix("a signal that ends a write")
 @job(4 * Job.patience, start_method="spawn", **RETRY)
 @pytest.mark.once
 def test_a_caught_ctrl_c_during_a_slow_replacement_costs_nothing():
@@ -610,9 +611,8 @@ def test_a_caught_ctrl_c_during_a_slow_replacement_costs_nothing():
     when(lambda: said("start") == 2, signal_job, signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         next(batches)
-    with open("out") as out:
-        assert not is_running(int(re.findall(r"start (\d+)", out.read())[1]))
-    assert indices(batches) == list(range(4)) and len(replacements()) == 1
+    allow()
+    assert indices(batches) == list(range(4)) and len(replacements()) == 1 and said("start") == 2
 
 
 @posix("fork")

@@ -79,6 +79,7 @@ def check(batches):
 def test_batches_that_are_larger_than_the_mount(way):
     small_shm()
     parts.allow_pinning()
+    parts.warnings.filterwarnings("ignore", "The dataset's tensors")  # unless workers are forked
     check(WAYS[way]())
 
 

@@ -1,19 +1,16 @@
 """The channel carries all that stock torch's queues carry, with the same meaning."""
 
 import collections
-import glob
 import hashlib
 import multiprocessing.context
 import multiprocessing.queues
 import os
 import pickle
 import random
-import shutil
 import signal
 import socket
 import sys
 import time
-from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
 
 import numpy
@@ -65,6 +62,7 @@ def views(rng):
 
 
 def sparse(rng):
+    parts.warnings.simplefilter("ignore")  # Only a forked worker has the program's filters.
     return torch.sparse_coo_tensor(torch.tensor([[0, 2]]), torch.ones(2) * rng.random(), (4,))
 
 
@@ -123,6 +121,8 @@ class Random(Samples):
 def test_random_batches(seed, can_share_by_file):
     parts.warnings.simplefilter("ignore")
     parts.allow_pinning()
+    os.mkdir("tmp")  # torch leaves files there, under random names.
+    os.environ["TMPDIR"] = os.path.abspath("tmp")
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 20000), hard))
     for case in range(seed * CASES, (seed + 1) * CASES):
@@ -138,9 +138,6 @@ def test_random_batches(seed, can_share_by_file):
         texts = [repr(describe(b, {})) for b in loader(Random(case), collate_fn=first, **options)]
         digests = [hashlib.sha1(text.encode()).hexdigest() for text in texts]
         say(case, digests if options.get("in_order", True) else sorted(digests))
-    for name in glob.glob("torch-shm-*"):  # torch leaves these, under random names
-        with suppress(FileNotFoundError):
-            shutil.rmtree(name) if os.path.isdir(name) else os.remove(name)
 
 
 class Counters(Samples):

@@ -65,8 +65,7 @@ def test_an_ignored_sigchld():
     say(subprocess.call(["false"]), len(multiprocessing.active_children()))
 
 
-@posix("SIGCHLD")
-@parity
+@parity(start_method="fork")  # A fork server's workers are not the program's children.
 def test_a_handler_for_sigchld():
     heard = []
     signal.signal(signal.SIGCHLD, lambda *_: heard.append(True))
@@ -108,6 +107,7 @@ def hold_many_files():
 SET_UPS = {
     "frozen_clock": freeze_clock,
     "mocked_open": lambda: mock.patch("builtins.open", mock.mock_open(read_data="a")).start(),
+    "mocked_listdir": lambda: mock.patch("os.listdir", return_value=["cat.jpg"]).start(),
     "many_files": hold_many_files,
     "fatal_sigpipe": lambda: signal.signal(signal.SIGPIPE, signal.SIG_DFL),
     "own_sigurg": lambda: signal.signal(signal.SIGURG, lambda *_: say("SIGURG")),
@@ -115,6 +115,8 @@ SET_UPS = {
     "eager_collector": lambda: gc.set_threshold(1),
 }
 MARKS = {
+    # With that clock and a fork server, stock torch hangs as it starts its second worker.
+    "frozen_clock": parity(start_method="fork" if os.name == "posix" else "spawn"),
     "mocked_open": parity(start_method="fork"),  # Stock torch cannot spawn meanwhile.
     "many_files": [parity, posix("resource limits")],
     "fatal_sigpipe": [parity, posix("SIGPIPE")],

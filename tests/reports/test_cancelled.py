@@ -44,7 +44,8 @@ def hang(is_handled=False, work="blocked"):
 
 
 def long_wait(job):
-    job.until(lambda: job.stderr.count("The run goes on") >= 2, "second stall report")
+    job.wait_for("busy")  # A worker that is not forked has had reports of its start.
+    job.until(lambda: job.stderr.count(" It is loading ") >= 2, "second stall report")
 
 
 @posix("a SIGTERM that can be handled")

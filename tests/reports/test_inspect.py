@@ -97,6 +97,12 @@ def hang(in_worker, in_main=""):
     next(batches)
 
 
+def test_a_fork_server_that_has_imported_torch_is_no_job(launch):
+    job = launch(hang, "blocked", start_method="forkserver")
+    job.wait_for("ready")
+    assert [process["pid"] for process in ask(job.pid)] == [job.pid]
+
+
 @fix("stall_report")
 @pytest.mark.parametrize(
     "in_worker, in_main",

@@ -68,7 +68,7 @@ def large(index):
 
 
 def crashes_twice(index):
-    if index in (1, 2):
+    if index < 2:
         ctypes.string_at(0)
 
 
@@ -101,7 +101,7 @@ def run(method):
 
     batches = loader(Samples(4, crashes_twice), num_workers=1)
     seen, errors = skipping_errors(batches)
-    assert seen == [0, 3] and all("in crashes_twice" in error for error in errors)
+    assert seen == [2, 3] and all("in crashes_twice" in error for error in errors), errors
     list(loader(Samples(work=parts.blocked), num_workers=1))
 
 

@@ -1,13 +1,15 @@
 """Messages and descriptors over a socket pair inside this process."""
 
+import gc
 import os
 import pickle
 import socket
+import sys
 import threading
 
 import pytest
 
-from torchfix._base import processes
+from torchfix._base import processes, stdlib
 from torchfix._base.layout import Layout
 from torchfix._base.transfer import Transfer
 from torchfix._channel import framing, pickling, writing
@@ -30,6 +32,17 @@ def read(receiver):
         if packet is not None:
             return packet
     raise AssertionError("nothing came")
+
+
+def test_a_pickle_in_a_reference_cycle_is_freed_quietly(monkeypatch):
+    lost = []
+    monkeypatch.setattr(sys, "unraisablehook", lost.append, raising=False)
+    cycle = [stdlib.dumps("batch")]
+    cycle.append(cycle)
+    assert stdlib.loads(cycle[0]) == "batch"
+    del cycle
+    gc.collect()
+    assert not lost
 
 
 def test_messages_of_any_length_arrive_whole_and_in_order(ends):

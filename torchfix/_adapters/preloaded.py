@@ -4,12 +4,15 @@ Each worker would otherwise import some 50 modules of ours, which takes half as 
 the rest of its start. We preload nothing else: importing torch or the program has side effects.
 """
 
+import multiprocessing.popen_forkserver  # noqa: F401 - Unpickling our descriptors imports this.
 import sys
 
+from .._channel import requests
 from .._worker import handlers, main  # noqa: F401
 from .torch import errors  # noqa: F401
 
 if "torch.multiprocessing.reductions" in sys.modules:
     from .torch import transfer  # noqa: F401
 
+requests.refuse()  # If the server has imported torch, `inspect` would take it for a training job.
 handlers.hand_down()

@@ -88,13 +88,14 @@ def dumps(message: object, is_in_band: Optional[Callable[[Any], bool]] = None) -
     """From Python 3.8, that function can keep a buffer out of the pickle (PEP 574)."""
     # It is looked up where a queue looks for it, because programs put dill or cloudpickle there.
     pickler = _mp.queues._ForkingPickler
-    if is_in_band and sys.version_info >= (3, 8):
-        homes = {getattr(each, "__module__", "") for each in (pickler, pickler.dumps)}
-        if homes == {"multiprocessing.reduction"}:
-            file = io.BytesIO()
-            pickler(file, 5, True, is_in_band).dump(message)
-            return file.getbuffer()
-    return pickler.dumps(message)  # type: ignore[no-any-return]
+    homes = getattr(pickler, "__module__", ""), getattr(pickler.dumps, "__module__", "")
+    if homes != ("multiprocessing.reduction",) * 2:
+        return pickler.dumps(message)  # type: ignore[no-any-return]
+    file, options = io.BytesIO(), (5, True, is_in_band)
+    pickler(file, *(options if is_in_band and sys.version_info >= (3, 8) else ())).dump(message)
+    # This makes no copy. Python's own `getbuffer` would keep the file, and from 3.13 the collector
+    # prints a BufferError when it finds the two in a cycle.
+    return memoryview(file.getvalue())
 
 
 def loads(data: object) -> object:
@@ -318,7 +319,13 @@ class Popen:
         # When two threads reap at once, the loser takes the process for alive. Hence the lock.
         while os.getpid() == self._parent:
             with self._lock:
-                code: Optional[int] = type(self._popen).poll(self._popen, os.WNOHANG)
+                # A fork server's `poll` never returns while a program has frozen `time.monotonic`,
+                # unless there is a status to read. A negative time-out needs no clock.
+                is_served = self._popen.method == "forkserver" and self._popen.returncode is None
+                if is_served and not connection.wait([self.sentinel], -1):
+                    code: Optional[int] = None
+                else:
+                    code = type(self._popen).poll(self._popen, os.WNOHANG)
             if code is not None or flag == os.WNOHANG or self.is_given_up:
                 return code
             if connection.wait([self.sentinel], 0.05):

@@ -8,7 +8,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 from .._base import clock, signals, stdlib, system
-from .._base.deferral import PATIENCE, deferral
+from .._base.deferral import PATIENCE
 from .._base.layout import code_of
 from .._base.protocols import ProcessContext
 from .._base.transfer import Reducers
@@ -98,7 +98,7 @@ class Launcher:
         process.authkey = process.authkey  # This sets its class; see `stdlib.mend_preparation`.
         pickled = None
         if not link.is_forked and config.fixes.spawning and stdlib.pickles_as_usual(process):
-            pickled = Pickled(arguments, main.receive)
+            pickled = Pickled(arguments, main.receive, partial(starting.explain_pickling, config))
             stdlib.set_arguments(process, (first, dropped, pickled))
         vars(process)["start"] = partial(self._start, worker, unsent, process, pickled)
         self._processes.append(process)
@@ -128,15 +128,8 @@ class Launcher:
                 else:
                     group.supervisor_wakeup.wake()  # It has to listen to this worker from now on.
                     pickling.call(self._reducers, None, process.start)
-            except Exception as error:
-                if deferral.has_forced(error):
-                    raise
-                if pickled is not None and pickled.has_failed:
-                    starting.explain_pickling(error, config, pickled.arguments)
-                    raise
-                if isinstance(error, OSError):
-                    starting.explain_refusal(error, config, worker.number)
-                if not (isinstance(error, (ConnectionError, EOFError)) and launch.has_begun):
+            except (ConnectionError, EOFError):
+                if not launch.has_begun:
                     raise
                 loss = events.on_death(group, worker, *launch.await_death())
                 if not self.can_retry:
@@ -144,6 +137,9 @@ class Launcher:
                     raise waiting.Ended from None
                 vars(process)["join"] = _never_started
                 group.note_loss(worker, loss)
+            except OSError as error:
+                starting.explain_refusal(error, config, worker.number)
+                raise
             finally:
                 if call is not None:
                     call.starting = None

@@ -39,20 +39,28 @@ class Pickled:
     or a descriptor be pickled for a new process.
     """
 
-    def __init__(self, arguments: Arguments, receive: Callable[[Delivery], Arguments]) -> None:
-        self.arguments, self._receive = arguments, receive
+    def __init__(
+        self,
+        arguments: Arguments,
+        receive: Callable[[Delivery], Arguments],
+        explain: Callable[[Arguments, Exception], None],
+    ) -> None:
+        self._arguments, self._receive, self._explain = arguments, receive, explain
         self.parts: List[framing.Bytes] = []  # for the channel
         self.size = 0
-        self.has_failed = False
         # Its memo keeps alive what a `__getstate__` has made. On Windows, the shared memory of such
         # a tensor would otherwise be gone before the worker has opened it.
         self.pickler: by_value.Pickler
 
     def __reduce__(self) -> Tuple[Callable[[Delivery], Arguments], Tuple[Delivery]]:
-        parts, self.has_failed = self.parts, True
+        parts = self.parts
         self.pickler = by_value.Pickler(lambda data: parts.append(bytes(data)))
-        self.pickler.dump((self.arguments, self.pickler.sent))
-        self.size, self.has_failed = sum(map(len, parts)), False
+        try:
+            self.pickler.dump((self._arguments, self.pickler.sent))
+        except Exception as error:
+            self._explain(self._arguments, error)
+            raise
+        self.size = sum(map(len, parts))
         if self.size > system.PIPE_ROOM:
             return self._receive, (self.size,)
         self.parts = []

@@ -1,5 +1,6 @@
 """The text of a dead worker's error."""
 
+import sys
 from typing import List, NamedTuple, Optional, Tuple
 
 from .._base import signals, system
@@ -110,10 +111,12 @@ def _cause(death: Death, worker: Worker, evidence: Evidence) -> List[str]:
         return ["  If it has printed an error, that is above."]
     if worker.state < status.UNPICKLING and method != "fork" and has_raised:
         setting = " (see TORCHFIX_START_METHOD)" if evidence.is_method_by_setting else ""
+        is_new_default = method == "forkserver" and not setting and sys.version_info >= (3, 14)
         return [
             f"  Likely cause: under {method}{setting} a worker imports the main script. "
             'That needs an `if __name__ == "__main__":` block, and must start the loader inside '
-            "it. See the worker's error above."
+            "it. See the worker's error above.",
+            *["  For the default of Python 3.13, set TORCHFIX_START_METHOD=fork."] * is_new_default,
         ]
     return []
 

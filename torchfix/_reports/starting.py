@@ -9,6 +9,7 @@ from types import CodeType, FunctionType, MemberDescriptorType, MethodType, Modu
 from typing import Any, Dict, Iterator, Optional, Set, Tuple
 
 from .._base.config import Config
+from .._base.deferral import deferral
 from .._base.layout import code_of, names_in
 from .._channel import by_value
 from .._channel.arguments import Arguments
@@ -34,11 +35,13 @@ def explain_refusal(error: OSError, config: Config, worker: int) -> None:
         )
 
 
-def explain_pickling(error: Exception, config: Config, arguments: Arguments) -> None:
+def explain_pickling(config: Config, arguments: Arguments, error: Exception) -> None:
     """pickle names only a type, as in "cannot pickle '_thread.lock' object"."""
+    # No one object is to blame for the first two. With several arguments, a program may need each.
+    is_other = isinstance(error, (MemoryError, RecursionError)) or len(error.args) > 1
     finder = _Finder()
-    with suppress(Exception):
-        finder.dump(arguments)
+    if is_other or deferral.has_forced(error) or finder.can_pickle(arguments):
+        return
     culprit, kind = finder.last, type(finder.last)
     path = _path(_named(arguments), culprit, finder.seen)
     name = f"{kind.__module__}.{kind.__qualname__}".replace("builtins.", "")
@@ -56,8 +59,7 @@ def explain_pickling(error: Exception, config: Config, arguments: Arguments) -> 
     if config.is_method_by_setting:
         method = f"TORCHFIX_START_METHOD={method}"
     note = f"{what} cannot be pickled, as a DataLoader's workers need under {method}. {cure}"
-    if len(error.args) <= 1:  # With more, the program may take them apart.
-        error.args = (f"{error}\n{log.prefix()}{note}",)
+    error.args = (f"{error}\n{log.prefix()}{note}",)
 
 
 class _Finder(by_value.Pickler):
@@ -67,6 +69,12 @@ class _Finder(by_value.Pickler):
         super().__init__(len)
         self.last: object = None
         self.seen: Set[int] = set()
+
+    def can_pickle(self, thing: object) -> bool:
+        with suppress(Exception):
+            self.dump(thing)
+            return True
+        return False
 
     def persistent_id(self, thing: object) -> None:
         self.last = thing

@@ -44,10 +44,11 @@ def note(config: Config, dataset: object) -> List[OpenFile]:
 
 
 def _read_only_files() -> List[OpenFile]:
-    import fcntl  # Windows lacks it.
+    import fcntl  # Windows lacks these two.
+    import posix  # A dataset's tests often mock `os.listdir`.
 
     files = []
-    for number in map(int, os.listdir(_DESCRIPTORS)):
+    for number in map(int, posix.listdir(_DESCRIPTORS)):
         with suppress(OSError):  # Another thread may have closed it.
             flags = fcntl.fcntl(number, fcntl.F_GETFL)
             if number <= 2 or flags & os.O_ACCMODE != os.O_RDONLY:

@@ -3,6 +3,7 @@
 import _thread
 import faulthandler
 import os
+import sys
 from contextlib import suppress
 from multiprocessing import connection
 from typing import Optional
@@ -30,7 +31,8 @@ def start(link: Link, words: Status) -> None:
         _thread.start_new_thread(_serve, (link, words, pipe, _thread.get_ident(), started))
     # Python 3.6 can start a thread after its shutdown has cleared this module, and a spawned worker
     # with one batch to load gets there that soon. A forked one has no such shutdown.
-    if not link.is_forked:
+    # From 3.14, faulthandler prints no stack for a crash while any thread has yet to begin.
+    if not link.is_forked or sys.version_info >= (3, 14):
         started.acquire()
 
 

@@ -60,7 +60,7 @@ class ForStart(storages.StorageReducers):
             if not is_near and not room.lacks_descriptors(room.QUARTER):
                 return True
             counter, collector = storages.StorageReducers(), pickling.Collector()
-            pickling.call(counter, collector, by_value.Pickler(len).dump, self._arguments)
+            pickling.call(counter, collector, lambda: by_value.Pickler(len).dump(self._arguments))
             total = len(counter.seen) + len(collector.found.numbers if collector.found else ())
             unshared = sum(not each.is_shared() for each in counter.seen.values())
             fits = unshared + _FOR_EACH_WORKER * (self._config.size + 2) <= room.free_descriptors()
