@@ -159,6 +159,10 @@ def test_a_jupyter_kernel(tmp_path, monkeypatch, watch):
         pids = "".join(printed).partition("pids")[2].partition("\n")[0].split()
         assert len(pids) == 2
         until(lambda: not any(is_running(int(pid)) for pid in pids), PROMPT)
+        assert cell("class Row(int): pass\nSCALE = 3") == "ok"
+        options = "collate_fn=lambda rows: Row(rows[0] * SCALE), multiprocessing_context='spawn'"
+        assert cell(f"rows = list(loader([1, 2], {options}, worker_init_fn=None))") == "ok"
+        assert cell("assert rows == [3, 6] and type(rows[0]) is Row") == "ok"
     finally:
         client.stop_channels()
         kernel.shutdown_kernel(now=True)

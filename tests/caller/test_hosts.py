@@ -58,14 +58,12 @@ class SlowToUnpickle(Samples):
 
 
 def start_slowly(large):
-    # With more to send than a pipe holds, `start()` itself waits for the new process.
+    # With more to send than a pipe holds, `iter()` waits for the new process.
     list(loader([SlowToUnpickle(), bytes(1 << 20 if large else 1)], num_workers=1))
 
 
 @pytest.mark.once
-@pytest.mark.parametrize(
-    "large", [False, pytest.param(True, marks=posix("a write that a signal ends"))]
-)
+@pytest.mark.parametrize("large", [False, True])
 @pytest.mark.parametrize("method", [pytest.param("spawn", marks=fix("worker")), "forkserver"])
 def test_ctrl_c_while_a_worker_starts(launch, method, large):
     job = launch(start_slowly, large, start_method=method, **LONG_GRACE)

@@ -220,7 +220,7 @@ def test_an_error_in_unpickling_comes_from_next_with_its_type_and_traceback():
     for name, kind, kilobytes in cases:
         batches = iter(loader(heavy(Call(fail, name), kilobytes=kilobytes), num_workers=1))
         error = pytest.raises(kind, next, batches).value
-        assert type(error) is kind and "__main__" not in str(error)
+        assert type(error) is kind and "__main__" not in str(error) and "RETRIES" not in str(error)
         assert ", in fail\n    raise {" in str(error) and "exited unexpectedly" in str(error)
 
 

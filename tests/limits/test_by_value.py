@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import functools
 import os
 import sys
 import threading
@@ -36,12 +37,20 @@ def test_local_code_runs_in_a_worker_and_its_instances_come_back():
     class Unreadable(LookupError):
         pass
 
+    @functools.lru_cache(maxsize=None)
+    def triangle(number):
+        return number and number + triangle(number - 1)
+
     class Local(Samples):
+        @functools.cached_property
+        def offset(self):
+            return triangle(self.module.add(*self.keys))
+
         def __getitem__(self, index):
             parts.wait_for()
             if index:
                 raise Unreadable("corrupt")
-            return Sample(int(self.table[0]) + self.module.add(*self.keys), Label.CAT)
+            return Sample(int(self.table[0]) + self.offset, Label.CAT)
 
     dataset, method = Local(2), Sample.doubled
     dataset.table, dataset.module, dataset.keys = torch.zeros(1), numpy, {1: 0, 2: 0}.keys()
@@ -58,7 +67,7 @@ def test_local_code_runs_in_a_worker_and_its_instances_come_back():
     dataset.table[0] = 10  # The tensor is shared, as on stock.
     allow()
     batch = next(batches)
-    assert type(batch) is Batch and batch == (Sample(13, Label.CAT), [0])
+    assert type(batch) is Batch and batch == (Sample(16, Label.CAT), [0])
     assert Sample.doubled is method
     with pytest.raises(Unreadable, match="corrupt"):
         next(batches)

@@ -169,11 +169,13 @@ class Launcher:
         when its workers have imported the program, so a program's `timeout=` need not cover that.
         """
         group, call, unread = self._group, self._group.call or Call(), self._unread
+        start = clock.now()
         try:
             while sum(pickled.size for _, pickled in unread) > max(limit, 0):
                 call.starting = unread[0][0].number
                 waiting.safe_point(group)
-                time.sleep(0.001)
+                # Looking every millisecond would take the CPU from the workers' imports.
+                time.sleep(min(0.001 + (clock.now() - start) / 100, 0.025))
                 unread[:] = [each for each in unread if not _is_done_reading(each[0])]
         finally:
             call.starting = None

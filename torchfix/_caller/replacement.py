@@ -166,7 +166,10 @@ class Places(Endpoint):
             del unanswered[batch]
             self._arrived.append(layout.failed_batch(batch, place, Skipped()))
         self._outcomes[place] = death.cost(batch, tries)
-        advice = death.GOES_ON if self._group.config.retries else death.GOES_ON_OR_RETRIES
+        could_retry = not (
+            self._group.config.retries or self._group.workers[place].status.has_raised
+        )
+        advice = death.GOES_ON_OR_RETRIES if could_retry else death.GOES_ON
         raise loss.exception(f"\n{log.prefix()}{self._outcomes[place]} {advice}")
 
     def _without(self, loss: Loss) -> Exception:

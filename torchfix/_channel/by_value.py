@@ -11,6 +11,7 @@ would send everything in the main script by value, and fail on a lock that one o
 This needs `reducer_override`, which Python calls from 3.8.
 """
 
+import functools
 import io
 import pickle
 import sys
@@ -20,7 +21,7 @@ from contextlib import suppress
 from functools import lru_cache
 from multiprocessing.reduction import ForkingPickler
 from types import FunctionType, MappingProxyType, ModuleType, SimpleNamespace
-from typing import Any, Callable, Dict, List, MutableMapping, Set, Tuple
+from typing import Any, Callable, Dict, List, MutableMapping, Optional, Set, Tuple
 
 from .._base import stdlib
 from . import pickling
@@ -36,6 +37,8 @@ _REFUSED: Set[type] = {
     MappingProxyType,
     *(type(view(OrderedDict())) for view in _VIEWS),
 }
+_CACHED = type(lru_cache()(int))
+_WATCHED = {FunctionType, _CACHED, *_REFUSED}
 # cloudpickle would turn an open text file into a StringIO, in which a byte offset leads to another
 # line, and a view of floats into bytes. An error is better than wrong samples.
 _ALTERED = (io.TextIOWrapper, memoryview)
@@ -50,11 +53,15 @@ class Pickler(ForkingPickler):
 
     def reducer_override(self, thing: Any) -> Any:
         kind = type(thing)
-        is_code = kind is FunctionType or issubclass(kind, type)
-        if not (is_code or kind in _REFUSED) or kind in self.dispatch_table:
+        if not (kind in _WATCHED or issubclass(kind, type)) or kind in self.dispatch_table:
             return NotImplemented
-        if (is_code and _is_importable(thing)) or not self._load_cloudpickle() or not is_code:
+        if kind in _REFUSED:
+            self._load_cloudpickle()  # That puts its reducer in our table.
             return NotImplemented
+        if _is_importable(thing) or not self._load_cloudpickle():
+            return NotImplemented
+        if kind is _CACHED:  # cloudpickle would send this function's name.
+            return _with_cache, (thing.__wrapped__, thing.cache_info().maxsize)
         key = id(thing), thing.__qualname__
         self.sent[key] = _known[key] = thing
         if kind is FunctionType and thing.__globals__.get("__name__") in _MAIN:
@@ -71,7 +78,17 @@ class Pickler(ForkingPickler):
                 for kind, reducer in self._cloud.dispatch_table.items():
                     if kind not in _ALTERED:
                         self.dispatch_table.setdefault(kind, reducer)
+                self.dispatch_table.setdefault(functools.cached_property, _reduce_property)
         return self._cloud is not None
+
+
+def _with_cache(function: Callable[..., object], size: Optional[int]) -> object:
+    return lru_cache(size, typed=True)(function)  # Python 3.8 does not tell whether it was typed.
+
+
+def _reduce_property(cached: Any) -> Any:
+    """Before Python 3.12, a `cached_property` has a lock."""
+    return type(cached), (cached.func,), {"attrname": cached.attrname}
 
 
 def _is_importable(thing: Any) -> bool:
