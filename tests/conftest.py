@@ -31,6 +31,7 @@ def pytest_addoption(parser):
     parser.addoption("--start-method", default=START_METHOD, help="for tests that name none")
     parser.addoption("--storm-trials", type=int, default=4, help="for each mode")
     parser.addoption("--storm-kills", type=int, default=40, help="in the storm of kills")
+    parser.addoption("--line-step", type=int, default=1, help="interrupt only every nth line")
     parser.addoption("--storm-seed", type=int, default=0)
     parser.addoption(
         "--without-fixes",
@@ -91,6 +92,11 @@ def launch(request, launcher, watch):
         return watch(launcher(function, *args, **env))
 
     return launch
+
+
+@pytest.fixture
+def line_step(request):
+    return request.config.getoption("--line-step")
 
 
 @pytest.fixture

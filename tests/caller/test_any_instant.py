@@ -50,7 +50,7 @@ from torchfix._worker import main as worker_main
 FOLDERS = tuple(os.path.dirname(module.__file__) for module in (torchfix, torch.utils.data))
 
 
-def interrupt_at_new_line(action, done):
+def interrupt_at_new_line(action, done, line_step):
     """Run `action`, with a SIGINT at the first line not in `done`. False if none is left."""
     pid, hit = os.getpid(), []
 
@@ -58,7 +58,8 @@ def interrupt_at_new_line(action, done):
         place = frame.f_code.co_filename, frame.f_lineno
         if hit or os.getpid() != pid or not place[0].startswith(FOLDERS):
             return None
-        if event == "line" and place not in done and "_doctor" not in place[0]:
+        is_due = event == "line" and not place[1] % line_step
+        if is_due and place not in done and "_doctor" not in place[0]:
             done.add(place)
             hit.append(place)
             say("line", *place)
@@ -98,7 +99,7 @@ def allow_retries():
     print_no_events()
 
 
-def trial(phase, options, done):
+def trial(phase, options, done, line_step):
     signal.alarm(60)  # One trial that hangs ends the job, long before the limit for all of them.
     batches, held, seen = loader(Large(7), worker_init_fn=None, **options), [], []
 
@@ -114,12 +115,12 @@ def trial(phase, options, done):
         until(lambda: held[0]._torchfix.group.lost)
     if phase in ("iter", "reset"):
         held.clear()
-        interrupted = interrupt_at_new_line(lambda: held.append(iter(batches)), done)
+        interrupted = interrupt_at_new_line(lambda: held.append(iter(batches)), done, line_step)
         assert indices(held[0] if held else batches) == list(range(7))
     elif phase == "drop":
-        interrupted = interrupt_at_new_line(held.clear, done)
+        interrupted = interrupt_at_new_line(held.clear, done, line_step)
     else:
-        interrupted = interrupt_at_new_line(lambda: (step(), step()), done)
+        interrupted = interrupt_at_new_line(lambda: (step(), step()), done, line_step)
         assert indices([*seen, *held[0]]) == (list(range(7)) if is_unread else [])
     return interrupted
 
@@ -139,7 +140,7 @@ def trial(phase, options, done):
         pytest.param("reset", {"persistent_workers": True}, marks=[fix("interrupts"), persistent]),
     ],
 )
-def test_sigint_at_each_line_in_turn(phase, options):
+def test_sigint_at_each_line_in_turn(phase, options, line_step):
     parts.allow_pinning()
     list(loader(Samples(1)))
     done = set()
@@ -149,7 +150,7 @@ def test_sigint_at_each_line_in_turn(phase, options):
             lambda: list(loader(Large(7), worker_init_fn=None))
         )  # Other phases try those.
     known = len(done)
-    while trial(phase, options, done):
+    while trial(phase, options, done, line_step):
         all_gone(PROMPT)
     assert len(done) > known + 20
 
