@@ -18,6 +18,7 @@ from support import CUT_SHORT, allow, fix, gated, indices, job, linux, results, 
 
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader, say
+from torchfix._reports import gather
 from torchfix._supervisor import stall_clock
 
 SOON = {"TORCHFIX_STALL_SECONDS": "0.4"}
@@ -122,6 +123,7 @@ def waits_for_other_process(index):
 
 def hands_work_to_own_thread(index):
     pool = ThreadPoolExecutor(1)
+    say("busy")
     while True:
         pool.submit(int).result()
 
@@ -164,10 +166,17 @@ def test_a_deadlock_is_reported_soon_by_default_and_no_longer_grace_is_advised(l
     assert "TORCHFIX_START_METHOD=spawn" in stop and "TORCHFIX_GRACE_SECONDS" not in stop
 
 
+@linux("/proc")
+@job(start_method="fork", says=CUT_SHORT, TORCHFIX_GRACE_SECONDS="0")
+def test_two_threads_that_hand_work_back_and_forth_are_no_deadlock():
+    batches = iter(loader(Samples(work=hands_work_to_own_thread), num_workers=1))
+    until(lambda: said("busy"))
+    assert not any(gather.has_deadlock(batches._torchfix.group) for _ in range(3000))
+
+
 @pytest.mark.once
-@pytest.mark.parametrize("work", ["own_thread", "with_a_timeout", "for_other_process"])
+@pytest.mark.parametrize("work", ["waits_with_a_timeout", "waits_for_other_process"])
 def test_a_worker_that_is_only_slow_is_not_reported_early(launch, work):
-    work = "hands_work_to_own_thread" if work == "own_thread" else f"waits_{work}"
     env = {"start_method": "fork", "CHECK": "0.01", "TORCHFIX_GRACE_SECONDS": "0"}
     job = launch(fork_with_all_held, work, 1.5, **env)
     job.until(lambda: job.status is not None, "exit")
