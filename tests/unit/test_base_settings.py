@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 
+import torchfix
 from torchfix._base import settings
 from torchfix._base.config import Fixes
 
@@ -34,7 +35,13 @@ def test_disable_accepts_what_people_type(read, text):
     assert bool(found.fixes) == (text in ("0", "off", "No", "", " "))
 
 
-@pytest.mark.parametrize("text, seconds", [(" 2.5 ", 2.5), ("10s", 10), ("Off", 0), ("", None)])
+@pytest.mark.parametrize(
+    "text, seconds",
+    [
+        *[(" 2.5 ", 2.5), ("10s", 10), ("1e3", 1000), ("Off", 0), ("", None)],
+        *[("30m", 1800), ("1.5H\r", 5400), ("10 Minutes", 600)],
+    ],
+)
 def test_seconds_accept_what_people_type(read, text, seconds):
     found, told = read(GRACE_SECONDS=text)
     assert (found.grace, told) == (seconds, [])
@@ -66,9 +73,9 @@ def test_a_relative_path_stays_where_it_was_first(read, monkeypatch, tmp_path):
     "name, text, valid",
     [
         ("DISABLE", "shutdwon", "interrupts, shutdown, pin_loop"),
-        ("GRACE_SECONDS", "-1", "number of seconds"),
-        ("STALL_SECONDS", "nan", "number of seconds"),
-        ("TIMEOUT_SECONDS", "10 minutes", "number of seconds"),
+        ("GRACE_SECONDS", "-1", "45s, 30m or 2h"),
+        ("STALL_SECONDS", "nan", "45s, 30m or 2h"),
+        *(("TIMEOUT_SECONDS", text, "45s, 30m or 2h") for text in ("500ms", "m", "1e308h")),
         *(("RETRIES", text, "whole number") for text in ("-1", "1.5", "twice", "\u00b2")),
         ("START_METHOD", "spwan", "fork, spawn, forkserver" if os.name == "posix" else "spawn"),
     ],
@@ -78,3 +85,26 @@ def test_a_bad_setting_gets_one_warning_and_the_default(read, name, text, valid)
     found, (message,) = read(**{name: text})
     assert f"TORCHFIX_{name}={text!r}" in message and valid in message
     assert vars(found) == vars(default)
+
+
+@pytest.mark.parametrize(
+    "name, nearest",
+    [
+        ("TORCHFIX_RETRY", "RETRIES"),
+        ("TORCHFIX_TIMEOUT", "TIMEOUT_SECONDS"),
+        ("TORCHFIX_DISABLED", "DISABLE"),
+        ("TORCH_FIX_LOG_FILE", "LOG_FILE"),
+        pytest.param("torchfix_retries", "RETRIES", marks=pytest.mark.posix("lower-case names")),
+    ],
+)
+def test_a_misspelt_name_gets_one_warning_with_the_nearest(read, monkeypatch, name, nearest):
+    default, _ = read()
+    monkeypatch.setenv(name, "1")
+    found, (message,) = read()
+    assert message.startswith(f"{name} is not") and message.endswith(f" TORCHFIX_{nearest}")
+    assert vars(found) == vars(default)
+
+
+def test_no_setting_is_taken_for_a_misspelt_one(read):
+    names = {name[9:] for name in torchfix.status()["settings"]}
+    assert len(names) > 5 and not read(DISABLE="", **dict.fromkeys(names, ""))[1]

@@ -16,12 +16,19 @@ FIXES = (
 DEFAULT_GRACE = 5.0  # torch waits this long for each worker: its MP_STATUS_CHECK_INTERVAL
 _YES = ("1", "true", "yes", "on", "y", "t")
 _NO = ("0", "false", "no", "off", "n", "f", "none")
+_NAMES = "DISABLE GRACE_SECONDS STALL_SECONDS TIMEOUT_SECONDS RETRIES START_METHOD LOG_FILE".split()
+_UNITS = {
+    **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+}
 _WARNED = "_TORCHFIX_WARNED"
 _paths: "Dict[str, str]" = {}  # what each path meant when it was first read
 
 
 class Settings:
     def __init__(self) -> None:
+        _check_names()
         self.fixes: "Final" = frozenset(FIXES) - _disabled()
         self.grace: "Final" = _seconds("TORCHFIX_GRACE_SECONDS", None)
         self.stall: "Final" = _seconds("TORCHFIX_STALL_SECONDS", 300.0)
@@ -53,6 +60,27 @@ def warn_once(message: str) -> None:
         print("torchfix:", message, file=sys.stderr)
 
 
+def parse_seconds(text: str) -> "Optional[float]":
+    """The seconds in a time such as `90`, `1.5m` or `2 hours`, or None if it is not one."""
+    text = text.strip().lower()
+    number = text.rstrip("abcdefghijklmnopqrstuvwxyz")
+    try:
+        seconds = float(number) * _UNITS[text[len(number) :]]
+    except (ValueError, KeyError):
+        return None
+    return seconds if 0 <= seconds < float("inf") else None
+
+
+def _check_names() -> None:
+    """Without this, a job with a misspelt TORCHFIX_RETRY runs for days with no retries."""
+    for name in [each for each in os.environ if each[:9].upper() in ("TORCHFIX_", "TORCH_FIX")]:
+        if not name.startswith("TORCHFIX_") or name[9:] not in _NAMES:
+            import difflib
+
+            (nearest,) = difflib.get_close_matches(name[9:].upper(), _NAMES, n=1, cutoff=0)
+            warn_once(f"{name} is not a setting, and is ignored. The nearest is TORCHFIX_{nearest}")
+
+
 def _stripped(name: str) -> str:
     return os.environ.get(name, "").strip().strip("\"'").strip()
 
@@ -79,16 +107,13 @@ def _disabled() -> "FrozenSet[str]":
 
 def _seconds(name: str, default: "T") -> "Union[float, T]":
     text = _typed(name)
-    try:
-        seconds = float(text[:-1] if text.endswith("s") else text)
-        if 0 <= seconds < float("inf"):
-            return seconds
-    except ValueError:
-        pass
+    seconds = parse_seconds(text)
+    if seconds is not None:
+        return seconds
     if text in _NO:
         return 0.0
     if text and text not in _YES:
-        _complain(name, "is not a number of seconds (0 or more) or 'off'. Using the default")
+        _complain(name, "is not a time such as 90, 45s, 30m or 2h, or 'off'. Using the default")
     return default
 
 
