@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import re
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -28,6 +29,7 @@ if os.name == "posix":
 else:
     fcntl = resource = None
 
+ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
 _NAMES = "SIGINT SIGTERM SIGHUP SIGUSR1 SIGUSR2" if os.name == "posix" else "SIGINT SIGBREAK"
 GROUP = tuple(getattr(signal, name) for name in _NAMES.split())
@@ -247,6 +249,24 @@ def events(folder=".", name="events"):
     path = os.path.join(str(folder), name)
     with open(path if os.path.exists(path) else os.devnull) as file:
         return [json.loads(line) for line in file if line.endswith("\n")]
+
+
+def command_line(*words):
+    return [sys.executable, "-m", "_torchfix_entry", *map(str, words)]
+
+
+def run_command(*words, prefix=()):
+    """Run `torchfix-dataloader` to its end."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "universal_newlines": True}
+    env = {**os.environ, "PYTHONPATH": ROOT}
+    return subprocess.run([*prefix, *command_line(*words)], env=env, timeout=60, **options)
+
+
+def profile(pid, seconds):
+    """The processes in the JSON of `profile`."""
+    done = run_command("profile", pid, "--seconds", seconds, "--json")
+    assert (done.returncode, done.stderr) == (0, "")
+    return json.loads(done.stdout)["processes"]
 
 
 def print_no_events():

@@ -1,7 +1,7 @@
 """What `torchfix.status()` returns."""
 
 import sys
-from typing import TYPE_CHECKING, Dict, List, Optional, Union
+from typing import TYPE_CHECKING, Dict, List, Optional, Tuple, Union
 
 from . import _patching
 from ._base import settings
@@ -9,7 +9,7 @@ from ._base.protocols import TypedDict
 from ._patching import VERSION, gate
 
 if TYPE_CHECKING:
-    from ._reports.loaders import Loader
+    from ._reports.loaders import Loader, Totals
 
 
 class Switch(TypedDict):
@@ -29,6 +29,7 @@ class Status(TypedDict):
     fixes: Dict[str, Switch]
     settings: Dict[str, Union[float, str, None]]
     loaders: List["Loader"]
+    totals: List["Totals"]
 
 
 def collect() -> Status:
@@ -40,6 +41,7 @@ def collect() -> Status:
         why = reason or (None if name in current.fixes else "TORCHFIX_DISABLE names it")
         why = why or _obstacle(name)
         fixes[name] = {"on": why is None, "reason": why}
+    loaders, totals = _loaders()
     return {
         "version": VERSION,
         "enabled": _patching.enabled and bool(current.fixes),
@@ -55,21 +57,22 @@ def collect() -> Status:
             "TORCHFIX_START_METHOD": current.start_method,
             "TORCHFIX_LOG_FILE": current.log_file,
         },
-        "loaders": _loaders(),
+        "loaders": loaders,
+        "totals": totals,
     }
 
 
-def _loaders() -> List["Loader"]:
+def _loaders() -> Tuple[List["Loader"], List["Totals"]]:
     if f"{__package__}._reports.loaders" not in sys.modules:
-        return []
+        return [], []
     from ._reports import loaders
 
     if not _patching.has_run_loader():
-        return loaders.describe_all([])
+        return loaders.describe_all([]), []
     from ._caller import registry
 
     registry.forget_inherited()
-    return loaders.describe_all(registry.groups())
+    return loaders.describe_all(registry.groups()), loaders.all_totals()
 
 
 def _framework(name: str) -> Framework:

@@ -163,6 +163,7 @@ def test_release_ends_one_loaders_workers(by):
     assert kinds == [("mxnet.gluon.data.DataLoader", 2)] * 2
     torchfix.release(source if by == "loader" else batches)
     assert len(multiprocessing.active_children()) == 2 and labels(others) == [0, 1, 2, 3]
+    assert [each["batches"] for each in torchfix.status()["totals"]] == [0, 4]
 
 
 @pytest.mark.skipif("thread_pool" not in inspect.signature(DataLoader).parameters, reason="1.4")

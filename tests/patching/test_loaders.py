@@ -2,8 +2,10 @@
 
 import json
 import multiprocessing.dummy
+import signal
 import subprocess
 import sys
+import time
 from types import ModuleType
 
 import pytest
@@ -19,7 +21,9 @@ from support import (
     indices,
     job,
     persistent,
+    posix,
     said,
+    signal_main,
     take,
     until,
     when,
@@ -47,10 +51,74 @@ def test_status_lists_each_live_iterator_with_workers():
     (entry,) = listed()
     assert (entry["on"], entry["dataset"], entry["waiting_seconds"]) == (True, "Samples", None)
     pid = workers_of(batches)[1].pid
-    assert entry["workers"][1] == {"id": 1, "pid": pid, "state": "loading", "batch": 1, "sample": 6}
+    assert entry["workers"][1] == {
+        "id": 1,
+        "pid": pid,
+        "state": "loading",
+        "batch": 1,
+        "sample": 6,
+        "source_dataset": "Samples",
+        "source_index": 6,
+        "source_parts": [],
+    }
     when(lambda: listed()[0]["waiting_for_batch"] == 1, allow)
     assert indices(batches) == [4] and listed() == []
     del plain
+
+
+def totals(*keys):
+    return [tuple(each[key] for key in keys) for each in torchfix.status()["totals"]]
+
+
+@job
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"persistent_workers": True}, marks=persistent)]
+)
+def test_totals_run_over_a_loaders_epochs_and_outlast_its_workers(options):
+    train, validation = loader(Samples(6), **options), loader(Samples(2))
+    for _ in range(2):
+        list(train), list(validation)
+    assert totals("id", "dataset", "batches") == [(0, "Samples", 12), (1, "Samples", 4)]
+    batches = iter(train)
+    next(batches)
+    assert [(each["id"], each["batches"]) for each in listed()] == [(0, 13)]
+    assert listed()[0]["waited_seconds"] == totals("waited_seconds")[0][0] > 0
+    del validation
+    assert totals("id") == [(0,)]
+    anew = loader(Samples(3))
+    list(anew)
+    assert totals("id", "batches") == [(0, 13), (1, 3)]
+
+
+def waited():
+    return listed()[0]["waited_seconds"]
+
+
+@posix("SIGUSR1")
+@job
+def test_waited_seconds_count_the_wait_and_neither_the_step_nor_a_handler():
+    batches = iter(loader(Samples(2, gated(), first=1), num_workers=1))
+    next(batches)
+    before, start = waited(), time.monotonic()
+    signal.signal(signal.SIGUSR1, lambda *_: (time.sleep(1), allow()))
+    time.sleep(0.5)
+    when(lambda: (listed()[0]["waiting_seconds"] or 0) > 0.3, signal_main, signal.SIGUSR1)
+    next(batches)
+    # Of the handler's second, at most one slice of the wait can pass for waiting.
+    assert 0.29 < waited() - before < time.monotonic() - start - 0.5 - 0.69
+
+
+@job
+def test_a_batch_that_fails_is_not_counted():
+    source = loader(Calls(4, fails_at_2))
+    batches = iter(source)
+    with pytest.raises(ValueError):
+        list(batches)
+    assert totals("batches") == [(2,)]
+
+
+def fails_at_2(index):
+    return int("x") if index == 2 else index
 
 
 class Foreign(DEFAULT_CONTEXT):

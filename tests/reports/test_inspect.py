@@ -5,12 +5,11 @@ import faulthandler
 import json
 import multiprocessing
 import os
+import re
 import shutil
 import signal
-import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import pytest
 from support import (
@@ -23,10 +22,12 @@ from support import (
     job,
     linux,
     parity,
+    run_command,
     said,
     start_many_threads,
     until,
 )
+from torch.utils.data.dataset import Subset
 
 import torchfix
 from torchfix._base import processes, signals, system
@@ -36,14 +37,11 @@ from torchfix._doctor.parts import Samples, loader, say
 
 pytestmark = linux("/proc")
 
-ROOT = str(Path(__file__).resolve().parents[2])
 SLEEP_WITH_GIL = ctypes.PyDLL(None).sleep if os.name == "posix" else None
 
 
 def inspect(pid, *flags, prefix=()):
-    command = [*prefix, sys.executable, "-m", "_torchfix_entry", "inspect", str(pid), *flags]
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "universal_newlines": True}
-    return subprocess.run(command, env={**os.environ, "PYTHONPATH": ROOT}, timeout=30, **options)
+    return run_command("inspect", pid, *flags, prefix=prefix)
 
 
 def ask(pid):
@@ -126,7 +124,7 @@ def test_it_tells_where_each_process_is(launch, in_worker, in_main):
     ((idle, busy),) = [each["workers"] for each in process["loaders"]]
     assert process["pid"] == job.pid and (in_main or "hang") in functions(process)
     assert (busy["pid"], busy["state"], busy["batch"], busy["sample"]) == (stuck, "loading", 1, 6)
-    assert in_worker in functions(busy) and busy["memory_bytes"] > 1 << 20
+    assert in_worker in functions(busy) and busy["memory_bytes"] > busy["private_bytes"] > 1 << 20
     assert (idle["state"], idle["sample"], functions(idle)[-1]) == ("idle", None, "_worker_loop")
     waiting = process["loaders"][0]["waiting_seconds"], process["loaders"][0]["waiting_for_batch"]
     assert waiting == (None, None) if in_main else waiting[0] > 0 and waiting[1] == 1
@@ -169,6 +167,20 @@ def test_the_text_covers_each_loader_and_a_workers_pid_will_do(launch):
     assert "The loader of Calls has waited " in text and " s for batch 0.\n" in text
     assert f"(pid {worker}) is loading sample key\\x1b[2J of batch 0, asleep, with " in text
     assert "in blocked\n        time.sleep(600)\n" in text
+
+
+def hang_in_a_subset():
+    list(loader(Subset(Samples(9, parts.blocked), [8]), num_workers=1))
+
+
+@fix("stall_report")
+def test_the_text_has_the_sample_beneath_a_subset_and_private_memory(launch):
+    job = launch(hang_in_a_subset, start_method="fork")
+    worker = int(job.wait_for("busy"))
+    asleep(job, worker)
+    pattern = r"sample 0 of batch 0 \(Samples\[8\]\), asleep, with (\d+) MiB private"
+    megabytes = int(re.search(pattern, inspect(job.pid).stdout).group(1))
+    assert 0 < megabytes << 20 < processes.anonymous_bytes(worker) / 2
 
 
 def stuck_sampler():

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import re
 import signal
 
 import pytest
@@ -103,6 +104,39 @@ def see_count_rise():
 def test_a_rise_of_the_out_of_memory_count_is_named(launch):
     message = launch(see_count_rise).wait_for("error")
     assert "Likely cause: out of memory" in message and "rose from 3 to 4" in message
+
+
+class Notes(Samples):
+    """Each worker's first sample takes 100 MB: by reading the dataset's objects, or anew."""
+
+    def __init__(self, is_read):
+        self.notes, self.is_read = [f"{n:0300}" for n in range(300_000)], is_read
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        if index < 2:
+            self.kept = sum(map(len, self.notes)) if self.is_read else b"x" * 10**8
+            say("grown")
+        if index == 2:
+            until(lambda: said("grown") == 2)
+            processes.send(os.getpid(), KILL)
+        return index
+
+
+@linux("/proc")
+@fix("stall_report")
+@job(start_method="fork")
+@pytest.mark.parametrize("is_read", [True, False])
+def test_an_out_of_memory_error_gives_private_memory_and_tells_copies_from_new(is_read):
+    processes.oom_kills = lambda: said("grown")  # the count alone: the memory and SIGKILL are real
+    batches = loader(Notes(is_read))
+    with pytest.raises(RuntimeError) as caught:
+        list(batches)
+    megabytes = [int(each) for each in re.findall(r"(\d+) MiB", str(caught.value))]
+    assert 90 < min(megabytes) <= max(megabytes) < 160
+    assert ("copy-on-read" in str(caught.value)) == is_read == (len(megabytes) == 2)
 
 
 def forks_a_lingering_child(index):

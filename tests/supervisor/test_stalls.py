@@ -195,13 +195,27 @@ def test_a_timeout_keeps_torchs_words_and_adds_the_facts(launch):
 
 
 @fix("stall_report")
+@pytest.mark.parametrize(
+    "own, limit", [(1, "the loader's `timeout=`"), (0, "TORCHFIX_TIMEOUT_SECONDS")]
+)
+def test_a_timeout_advises_the_limit_that_has_caused_it(launch, own, limit):
+    job = launch(
+        wait_on, "blocked", own, TORCHFIX_TIMEOUT_SECONDS="0.02m", TORCHFIX_GRACE_SECONDS="0"
+    )
+    message = job.wait_for("error")
+    assert message.startswith(f"DataLoader timed out after {own or 1.2} seconds")
+    assert message.endswith(f"just this slow, raise {limit}.") and "STALL" not in message
+
+
+@fix("stall_report")
 def test_ctrl_c_after_a_long_wait_says_where_the_worker_was(launch):
     job = launch(wait_on, "reads_dead_pipe", **SOON)
     job.until(lambda: "in reads_dead_pipe" in job.stderr, "report")
     job.until(lambda: job.stderr.count("The run goes on") >= 2, "second report")
     job.signal_group(signal.SIGINT)
     job.finish_interrupted()
-    assert "in reads_dead_pipe" in job.stderr.partition("when interrupted")[2]
+    report = job.stderr.partition("when interrupted")[2]
+    assert "in reads_dead_pipe" in report and "TORCHFIX_STALL_SECONDS" not in report
 
 
 def stuck_sampler():

@@ -49,7 +49,9 @@ def test_of_over_a_hundred_threads_none_is_taken_for_the_oldest():
 
 
 def test_a_threads_own_dump_has_that_format_and_the_latest_counts():
-    code = compile("frames.dump(threading.get_ident())", "d\xe9j\u0101.py", "eval")
+    code = compile(
+        "frames.dump(frames.of_thread(threading.get_ident()))", "d\xe9j\u0101.py", "eval"
+    )
     dump = eval(code, {"frames": frames, "threading": threading}).decode("ascii")
     assert stacks.parse(DUMP + dump)[-1] == ("déjā.py", 1, "<module>")
 

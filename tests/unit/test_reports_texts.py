@@ -19,30 +19,34 @@ def idle(number):
     return Worker(number, 100 + number, status.IDLE, system_state="S")
 
 
+def describe(*workers, method="fork"):
+    return stall.describe(workers, OWED, False, method, "LIMIT").lines
+
+
 def test_a_stall_names_the_busy_worker_first_and_groups_the_others():
-    assert stall.describe([idle(0), LOADING, idle(2), idle(3)], OWED, False, "fork") == [
+    assert describe(idle(0), LOADING, idle(2), idle(3)) == [
         "  Worker 1 (pid 101) owes batch 5, of sample indices [10, 11]. "
         "It is loading sample 11 of batch 5.",
         "  Worker 1 (pid 101) is asleep:",
         '    File "data.py", line 3, in __getitem__',
         "  Workers 0, 2-3 are idle.",
-        "  If loading is just this slow, raise TORCHFIX_STALL_SECONDS.",
+        "  If loading is just this slow, raise LIMIT.",
     ]
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_lock_is_blamed_on_fork_only_under_fork(method):
-    lines = stall.describe([LOADING._replace(is_deadlocked=True)], OWED, False, method)
+    lines = describe(LOADING._replace(is_deadlocked=True), method=method)
     assert ("TORCHFIX_START_METHOD=spawn" in lines[-1]) == (method == "fork")
 
 
 def test_a_worker_in_a_debugger_is_no_stall():
-    assert stall.describe([LOADING._replace(system_state="t")], OWED, False, "fork") == []
+    assert describe(LOADING._replace(system_state="t")) == []
 
 
 def test_a_report_on_many_workers_stays_short():
     workers = [LOADING._replace(number=n, stack=(("data.py", n, "f"),)) for n in range(64)]
-    lines = stall.describe(workers, OWED, False, "fork")
+    lines = describe(*workers)
     assert len(lines) == 11 and lines[-2] == "  Workers 4-63 are elsewhere."
 
 
@@ -114,6 +118,22 @@ def test_a_killed_workers_error_tells_memory_from_dev_shm():
     assert "Batches do not" not in cause(SIGBUS, shared_memory=small)
     assert "Batches do not" in cause(SIGBUS, shared_memory=small, batches_need_mount=False)
     assert "batch" not in cause(SIGBUS, shared_memory=large, batches_need_mount=False)
+
+
+@pytest.mark.posix("SIGKILL")
+@pytest.mark.parametrize(
+    "others, text, names_copies",
+    [
+        ([(900, 700), (1100, 900)], "about 1,000 MiB of private memory. Of that, 800 MiB", True),
+        ([(1000, 100)], "about 1,000 MiB of private memory.", False),
+        ([(15, 12)], "about 15 MiB of private memory.", False),
+        ([], "No other worker is left to measure.", False),
+    ],
+)
+def test_copy_on_read_is_named_only_where_it_explains_the_memory(others, text, names_copies):
+    sizes = [(private << 20, copied << 20) for private, copied in others]
+    last = death.explain(Death(7, -SIGKILL), LOADING, Evidence(oom_kills=(0, 1), others=sizes))[-1]
+    assert text in last and ("copy-on-read" in last) == names_copies
 
 
 def test_no_cause_is_made_up():

@@ -23,7 +23,10 @@ WRITERS = {
     "config": [],
     "pin": ["_caller/pin.py"],
     "call": ["_caller/calls.py", "_caller/launch.py", "_caller/waiting.py", "_reports/events.py"],
-    "header": ["_caller/calls.py", "_supervisor/supervisor.py", "_group/group.py", _STATUS],
+    "header": [
+        *("_caller/calls.py", "_caller/waiting.py", "_caller/pin.py", "_supervisor/supervisor.py"),
+        *("_group/group.py", "_group/totals.py", _STATUS),
+    ],
     "group": ["_caller/calls.py"],
     "worker": [],
     "supervisor": [],

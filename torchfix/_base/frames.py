@@ -32,10 +32,10 @@ def of_thread(thread: Optional[int]) -> List[Tuple[FrameType, int]]:
     return [] if frame is None else list(traceback.walk_stack(frame))
 
 
-def dump(thread: Optional[int]) -> bytes:
+def dump(stack: List[Tuple[FrameType, int]]) -> bytes:
     """One thread's stack, as faulthandler writes it. That stops at the newest 100 threads."""
     lines = ["Stack (most recent call first):\n"]
-    for frame, line in of_thread(thread)[:100]:
+    for frame, line in stack[:100]:
         code = frame.f_code
         lines.append(f'  File "{code.co_filename}", line {line or 0} in {code.co_name}\n')
     return "".join(lines).encode("ascii", "backslashreplace")

@@ -3,6 +3,7 @@
 from types import CodeType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
+from .naming import EventKeys, Locate, Source
 from .protocols import Message, ProcessContext
 from .settings import DEFAULT_GRACE
 
@@ -104,6 +105,10 @@ class Layout:
     def dataset(self, call: Construction) -> object:
         return getattr(call.loader, "dataset", None)
 
+    def loader(self, call: Construction) -> object:
+        """The object by which `release` and the totals know the loader."""
+        return call.loader
+
     def is_stream(self, call: Construction) -> bool:
         """Whether the dataset is an iterable one."""
         return False
@@ -112,12 +117,8 @@ class Layout:
         """Whether a new worker, given a dead one's tasks, would load the same batches."""
         return not self.is_stream(call)
 
-    def owners(self, call: Construction) -> Sequence[object]:
-        """The objects by which `release` knows the workers that this call starts."""
-        return call.instance, call.loader
-
     def stands_for(self, thing: Any) -> Sequence[object]:
-        """Which of `owners` this argument of `release` means."""
+        """The iterator, pool or `loader` that this argument of `release` means."""
         return (thing,)
 
     def starts_workers_at_once(self, loader: Any) -> bool:
@@ -187,8 +188,13 @@ class Layout:
         """The type and text of the dataset's error, if that is what a worker's message holds."""
         return None
 
-    def note_origin(self, message: Message, origin: str) -> None:
+    def note_origin(self, message: Message, origin: str, keys: EventKeys) -> None:
         """Have that error say, in the main process, which worker and sample it has come from."""
+
+    def locator(self, dataset: object, is_workers_own: bool) -> Locate:
+        """A function that tells where the sample with an index is stored."""
+        name = type(dataset).__name__
+        return lambda index: Source(name, index)
 
     def transfer(self, config: "Config") -> "Transfer":
         from .transfer import Transfer

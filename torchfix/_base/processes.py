@@ -1,15 +1,16 @@
 """What the system can tell about processes. Without /proc, each answer is simply "unknown"."""
 
 import io
+import mmap
 import os
 import signal
 from contextlib import suppress
-from typing import Dict, List, Optional, Sequence, Union
+from typing import Dict, Iterator, List, Optional, Sequence, Union
 
 from . import system
 from .protocols import Source
 
-PROC = system.PROC
+PROC, CGROUPS = system.PROC, "/sys/fs/cgroup"
 KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
 
 
@@ -94,18 +95,25 @@ def kill_trees(roots: Sequence[int]) -> None:
         send(pid, KILL)
 
 
+def anonymous_bytes(pid: int) -> int:
+    """Its resident memory, without files and shared memory."""
+    _, resident, shared = (read(f"{PROC}/{pid}/statm") or "0 0 0").split()[:3]
+    return (int(resident) - int(shared)) * mmap.PAGESIZE
+
+
+def cgroups(pid: int, controller: str) -> Iterator[str]:
+    """The folders of its cgroup and of those above. A container sees its own at the root."""
+    for line in read(f"{PROC}/{pid}/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):  # Version 2 names none.
+            root, names = f"{CGROUPS}/{controller}" if controllers else CGROUPS, path.split("/")
+            yield from (root + "/".join(names[:end]) for end in range(len(names), 0, -1))
+
+
 def oom_kills() -> Optional[int]:
     """How many processes the kernel has killed for memory in this process's cgroup."""
-    files = []
-    for line in read(f"{PROC}/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        for folder in (path, ""):  # A container sees its own cgroup at the root.
-            if not controllers:
-                files.append(f"/sys/fs/cgroup{folder}/memory.events")
-            elif "memory" in controllers.split(","):
-                files.append(f"/sys/fs/cgroup/memory{folder}/memory.oom_control")
-    for file in files:
-        words = read(file).split()
+    for folder in cgroups(os.getpid(), "memory"):
+        words = (read(f"{folder}/memory.events") or read(f"{folder}/memory.oom_control")).split()
         if "oom_kill" in words:
             return int(words[words.index("oom_kill") + 1])
     return None

@@ -48,7 +48,7 @@ def attend(group: WorkerGroup, function: Callable[..., T], *args: object) -> T:
     except Bypass as carrier:
         failure = carrier.args[0]
         if failure and group.config.layout.is_timeout(failure):
-            events.log_timeout(str(failure), call.waited)
+            events.on_last_try(group, failure, call.waited)
     except BaseException as error:
         group.call = outer
         if isinstance(error, StopIteration) and call.has_stall_report:
@@ -71,6 +71,8 @@ def attend(group: WorkerGroup, function: Callable[..., T], *args: object) -> T:
         failure = None
     finally:
         group.call, group.header.waiting_since = outer, outer.began_at if outer else 0
+        if outer is None:
+            group.count_wait(call)
     try:
         log.flush()
         raise failure or waiting.failure(group)

@@ -96,16 +96,16 @@ def _foreign(context: object) -> str:
 
 
 class Context:
-    """Makes a new group. Run the constructor in a `with` block, with `owner`'s signals deferred."""
+    """Makes a new group. Run the constructor in a `with` block, with its signals deferred."""
 
     pinned_type = pin.PinnedQueue
 
-    def __init__(self, real: ProcessContext, config: Config, owner: object) -> None:
+    def __init__(self, real: ProcessContext, config: Config, call: Construction) -> None:
         self._real, self._layout = real, config.layout
-        self.supervisor = registry.add(config)
+        self.supervisor = registry.add(config, call)
         self.group = self.supervisor.group
         stopping.restore_grace(self.group)
-        deferral.hand_over(owner, self.group)
+        deferral.hand_over(call.instance, self.group)
         self.iterator: object = None  # only while its constructor runs
         self.results: Optional[ResultQueue] = None
         self.pinned = self.pinned_type(self.group)

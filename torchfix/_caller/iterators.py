@@ -59,10 +59,10 @@ def build(
     can_skip_del = finalizers.can_skip_del(type(iterator), gate, layout.shutdown)
     # A fork ends the supervisor's thread again, so start that first only if a wait can come first.
     may_wait_first = config.method != "fork" or not layout.starts_workers_at_once(call.loader)
-    ours = kind(real, config, iterator)
+    ours = kind(real, config, call)
     group = ours.group
-    for owner in layout.owners(call):
-        group.add_owner(owner)
+    group.add_owner(iterator)
+    group.add_owner(layout.loader(call))
     try:
         with ours:
             if may_wait_first:

@@ -65,6 +65,7 @@ def _advance(state: IteratorState, iterator: object, site: Site) -> None:
         if loader is not None and site.layout.reset:
             getattr(iterator, site.layout.reset)(loader)
         state.kept = calls.attend(state.group, _next, state, site.bind(iterator))
+        state.group.count_batch()
     except Exception as error:
         state.kept = _Failed(error)
 

@@ -98,7 +98,7 @@ class _Source:
         if not state.is_set_up.is_set():
             state.is_set_up.set()
         while True:
-            state.has_batch = False
+            state.has_batch = self._group.header.is_pinning = False
             try:
                 message = self._results.receive(self._wait, None)
             except Vacancy:
@@ -111,7 +111,7 @@ class _Source:
             if lifecycle.is_stop_requested:
                 raise Ended
             if type(message) is tuple or message is None:
-                state.has_batch = True
+                state.has_batch = self._group.header.is_pinning = True
                 return message
             self._pinned.put(message)  # torch 1.7's pin loop cannot unpack its own acknowledgement.
 

@@ -7,6 +7,8 @@ from typing import Callable, List, Optional
 from .._base import received, stdlib
 from .._base.config import Config
 from .._base.deferral import deferral
+from .._base.layout import Construction
+from .._group import totals
 from .._group.group import WorkerGroup
 from .._reports import log
 from .._supervisor.supervisor import Supervisor
@@ -17,9 +19,11 @@ _pid = 0  # of the process that made them
 _is_exit_hook_due: Optional[Callable[[], bool]] = None
 
 
-def add(config: Config) -> Supervisor:
+def add(config: Config, call: Construction) -> Supervisor:
     global _pid, _is_exit_hook_due
-    supervisor = Supervisor(WorkerGroup(config), _supervisors)
+    counts = totals.of_loader(config.layout.loader(call), config)
+    locate = config.layout.locator(config.layout.dataset(call), is_workers_own=False)
+    supervisor = Supervisor(WorkerGroup(config, counts, locate), _supervisors)
     _pid = os.getpid()
     _supervisors.append(supervisor)
     if not (_is_exit_hook_due and _is_exit_hook_due()):
@@ -81,6 +85,7 @@ def forget_inherited() -> None:
     _pid, _is_exit_hook_due = 0, None
     deferral.forget()
     received.forget()
+    totals.forget()
     for group in groups():
         group.disown()
         for worker in group.workers:

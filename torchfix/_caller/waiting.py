@@ -35,10 +35,10 @@ def wait(group: WorkerGroup, ready: Callable[[float], object], timeout: Optional
     """Call `ready(seconds)` until it is truthy. Signal handlers may raise from here."""
     call = group.call or Call()  # A subclass may wait outside any call of ours.
     try:
-        call.is_waiting = True
+        call.is_waiting = group.header.awaits_workers = True
         _wait(group, call, ready, timeout)
     finally:
-        call.is_waiting = False
+        call.is_waiting = group.header.awaits_workers = False
 
 
 def _wait(
@@ -49,10 +49,12 @@ def _wait(
         check(group)
         seconds = _SLICE if timeout is None else max(0.0, min(_SLICE, timeout - waited))
         start = clock.now()
-        if deferral.wait(group, ready, seconds):
-            return
+        is_ready, elapsed = deferral.wait(group, ready, seconds), clock.now() - start
         # Any more than that was a pause: Ctrl-Z, a debugger, or the program's own handler.
-        spent = min(clock.now() - start, seconds + 0.05)
+        spent = min(elapsed, seconds + 0.05)
+        call.paused += elapsed - spent
+        if is_ready:
+            return
         waited += spent
         call.waited += spent
         # After Empty, torch would find a fresh death before the supervisor has explained it.

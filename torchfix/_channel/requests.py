@@ -1,4 +1,4 @@
-"""What a job keeps open for `torchfix-dataloader inspect`, which reaches it through /proc/PID/fd.
+"""What a job keeps open for `inspect` and `profile`, which reach it through /proc/PID/fd.
 
 The kernel lets only the same user and root in there, and a file with no name cannot be left behind.
 
@@ -17,7 +17,9 @@ from .._base import signals, system
 from . import files
 
 NAME = "torchfix-answers"
-PROTOCOL = 2  # Raise it when an answer or the status file changes.
+PROTOCOL = 3  # Raise it when an answer or the status file changes.
+ASK_STACK, EXPECT_SAMPLE = b"?", b"!"  # The second is for a worker; see `helper._sample`.
+SAMPLED_AT = b"\nSampled at "  # begins the last line of the answer that follows that
 
 
 class _AnswerFile(NamedTuple):

@@ -20,8 +20,10 @@ NAMES = "starting starting unpickling starting initializing idle loading sending
 UNWIND, TERMINATE = -1, -2  # end with a KeyboardInterrupt, or at once as stock's `terminate()` does
 JOBS, OWN, UNSURE = range(3)  # whose a signal is. The last means that the main process cannot tell.
 NO_SAMPLE = -(2**63)
+COLLATING, PICKLING = -2, -3  # the positions that come after a batch's last sample
 PREFIX = "torchfix-status-"
-_ROW_BYTES = 192
+_ROW_BYTES = 320
+_NAME_BYTES = 192
 DUMP_BYTES = 1 << 20  # for each worker, after the rows; only what is written takes room
 
 if TYPE_CHECKING:  # The type checker would let a real structure have any attribute.
@@ -73,10 +75,26 @@ class Header(_Structure):
     helper: int  # This and the next two are as a worker's, for the supervisor while that runs.
     pipe: int
     dumps: int
+    awaits_workers: int  # 1 while that call waits, and is not in the sampler or in unpickling
+    is_pinning: int  # 1 while the pin-memory thread has a batch in hand
+    # The rest is a copy of the loader's `Totals`.
+    loader: int
+    batches: int
+    waited: float
+    earlier_batches: int
+    earlier_waited: float
+    names: bytes  # This is written last.
+
+    def set_names(self, kind: str, dataset: str) -> None:
+        self.names = f"{kind} {dataset}".encode(errors="replace")[:_NAME_BYTES]
+
+    def kind_and_dataset(self) -> Tuple[str, str]:
+        kind, _, dataset = self.names.decode(errors="ignore").partition(" ")
+        return kind, dataset
 
 
 for _kind in (Status, Header):
-    _types = {int: ctypes.c_int64, float: ctypes.c_double}
+    _types = {int: ctypes.c_int64, float: ctypes.c_double, bytes: ctypes.c_char * _NAME_BYTES}
     _kind._fields_ = [(name, _types[each]) for name, each in _kind.__annotations__.items()]  # type: ignore[union-attr]
 
 
@@ -120,8 +138,8 @@ class Slot(NamedTuple):
         os.lseek(self.file.descriptor, start, os.SEEK_SET)
         return self.file.descriptor
 
-    def read_dump(self) -> str:
-        return os.read(self.rewind(), DUMP_BYTES).partition(b"\0")[0].decode(errors="replace")
+    def read_dump(self, most: int = DUMP_BYTES) -> str:
+        return os.read(self.rewind(), most).partition(b"\0")[0].decode(errors="replace")
 
     def clear(self) -> None:
         """The main process wipes what a dead worker has left, for the next one in its place."""

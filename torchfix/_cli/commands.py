@@ -2,9 +2,11 @@
 
 import argparse
 import io
+import signal
 import sys
 from typing import List, Optional
 
+from .._base import settings
 from .._patching import VERSION
 from . import hook, reports, run
 
@@ -29,9 +31,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("disable", "Remove the start-up hook that `enable` added.")
     inspect = add("inspect", "Ask a running job where its loaders, workers and main thread are.")
-    inspect.add_argument("pid", type=int, metavar="PID", help="a rank, or its launcher")
+    profile = add("profile", "Watch a running job, and say what holds its loaders back.")
+    profile.add_argument("--seconds", default="10", metavar="N", help="how long (default: 10)")
+    for command in (inspect, profile):
+        text = "a rank, or its launcher (default: your only job)"
+        command.add_argument("pid", nargs="?", metavar="PID", help=text)
     for command in (
         inspect,
+        profile,
         add("status", "Show torch, its layout, each fix, the settings and the start-up hook."),
         add("doctor", "Stop real loaders on this torch, stock beside patched. Takes a minute."),
     ):
@@ -51,8 +58,8 @@ def main(argv: List[str], clash: Optional[str]) -> int:
     try:
         if args.command == "status":
             return reports.status(args.json, clash)
-        if args.command == "inspect":
-            return _inspect(args.pid, args.json)
+        if args.command in ("inspect", "profile"):
+            return _ask(args)
         if args.command == "doctor":
             return reports.doctor(args.json, clash)
         if args.command == "enable":
@@ -86,11 +93,22 @@ def _run(argv: List[str]) -> int:
         return _fail(f"cannot run {argv[0]}: {error.strerror}. {hint}", 126)
 
 
-def _inspect(pid: int, as_json: bool) -> int:
-    from . import inspection, ranks
+def _ask(args: argparse.Namespace) -> int:
+    from . import inspection, profiling, ranks
 
+    seconds = settings.parse_seconds(getattr(args, "seconds", "1"))
+    if not seconds:
+        return _fail(f"--seconds takes a time above 0, such as 30 or 2m, not {args.seconds!r}.", 2)
+    if args.pid is not None and not args.pid.strip().isdecimal():
+        return _fail(f"{args.pid!r} is not a process id. Leave it out to list your jobs.", 2)
     try:
-        inspection.inspect(pid, as_json)
+        ranks.check_system(args.command)
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # for `| head`
+        pid = inspection.only_job() if args.pid is None else int(args.pid)
+        if args.command == "inspect":
+            inspection.inspect(pid, args.json)
+        else:
+            profiling.profile(pid, seconds, args.json)
     except ranks.CannotAsk as error:
         return _fail(str(error))
     return 0

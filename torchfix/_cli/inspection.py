@@ -1,12 +1,12 @@
 """The `inspect` command, as text and as JSON."""
 
 import json
-import signal
 from typing import Dict, List, Optional
 
 from .._base import processes
+from .._base.naming import Source
 from .._base.protocols import TypedDict
-from .._reports import stacks, stall
+from .._reports import memory, stacks, stall
 from .._reports.facts import Stack
 from .._reports.loaders import Loader, WorkerState
 from . import ranks
@@ -21,54 +21,73 @@ class _Frame(TypedDict):
 class _Condition(TypedDict):
     system_state: str
     memory_bytes: Optional[int]
+    private_bytes: Optional[int]
     stack: Optional[List[_Frame]]
 
 
 def inspect(pid: int, as_json: bool) -> None:
     found, by_pid = ranks.ask(pid)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # for `| head`
     if as_json:
-        print(json.dumps({"processes": [_as_data(rank, by_pid) for rank in found]}, indent=2))
-        return
-    texts = ("\n".join(map(_printable, _as_lines(rank, by_pid))) for rank in found)
-    print("\n\n".join(texts))
+        print_json([as_data(rank, by_pid) for rank in found])
+    else:
+        print_text([_as_lines(rank, by_pid) for rank in found])
 
 
-def _as_data(rank: ranks.Rank, by_pid: Dict[int, Stack]) -> Dict[str, object]:
+def only_job() -> int:
+    pids = ranks.jobs()
+    if not pids:
+        raise ranks.CannotAsk("none of your processes has torch imported and torchfix on.")
+    if len(pids) > 1:
+        lines = [printable(f"  {pid:<9}{ranks.command(pid)[:200]}") for pid in pids]
+        raise ranks.CannotAsk("\n".join([f"{len(pids)} jobs can answer. Give one's PID:", *lines]))
+    return pids[0]
+
+
+def print_json(entries: List[Dict[str, object]]) -> None:
+    print(json.dumps({"processes": entries}, indent=2))
+
+
+def print_text(texts: List[List[str]]) -> None:
+    print("\n\n".join("\n".join(map(printable, lines)) for lines in texts))
+
+
+def as_data(rank: ranks.Rank, by_pid: Dict[int, Stack]) -> Dict[str, object]:
+    def now(pid: int) -> _Condition:
+        return condition(pid, by_pid.get(pid, ()), memory.of(pid))
+
     loaders = [
-        {**each, "workers": [{**w, **_condition(w["pid"], by_pid)} for w in each["workers"]]}
+        {**each, "workers": [{**worker, **now(worker["pid"])} for worker in each["workers"]]}
         for each in rank.loaders
     ]
-    identity = {"pid": rank.pid, "rank": rank.number, "command": _command(rank.pid)}
-    return {**identity, **_condition(rank.pid, by_pid), "loaders": loaders}
+    identity = {"pid": rank.pid, "rank": rank.number, "command": ranks.command(rank.pid)}
+    return {**identity, **now(rank.pid), "loaders": loaders}
 
 
-def _condition(pid: int, by_pid: Dict[int, Stack]) -> _Condition:
+def condition(pid: int, stack: Stack, size: Optional[memory.Memory]) -> _Condition:
     kilobytes = processes.details(pid).get("VmRSS", "").partition(" ")[0]
-    frames: List[_Frame] = [
-        {"file": file, "line": line, "function": name} for file, line, name in by_pid.get(pid, ())
-    ]
+    frames: List[_Frame] = [{"file": f, "line": line, "function": name} for f, line, name in stack]
     return {
         "system_state": processes.state(pid),
         "memory_bytes": int(kilobytes) * 1024 if kilobytes else None,
+        "private_bytes": size.private if size else None,
         "stack": frames or None,
     }
 
 
-def _command(pid: int) -> str:
-    return processes.read(f"{processes.PROC}/{pid}/cmdline").replace("\0", " ").strip()
+def title(rank: ranks.Rank) -> str:
+    number = "" if rank.number is None else f", rank {rank.number}"
+    return f"Process {rank.pid}{number}: {ranks.command(rank.pid)[:200]}"
 
 
 def _as_lines(rank: ranks.Rank, by_pid: Dict[int, Stack]) -> List[str]:
     folder, stack = f"{processes.PROC}/{rank.pid}/cwd", by_pid.get(rank.pid, ())
-    number = "" if rank.number is None else f", rank {rank.number}"
-    lines = [f"Process {rank.pid}{number}: {_command(rank.pid)[:200]}"]
+    lines = [title(rank)]
     lines.append(f"  The main thread is {_activity(rank.pid)}{':' if stack else '.'}")
     lines += stacks.render(stack, 12, folder) or [_no_stack(rank.pid)]
     if not any(loader["on"] for loader in rank.loaders):
         lines.append("  It has no loader with workers now.")
     for loader in rank.loaders:
-        lines.append(f"  {_headline(loader)}")
+        lines.append(f"  {headline(loader)}")
         shown: Dict[Stack, int] = {}
         for worker in loader["workers"]:
             stack = by_pid.get(worker["pid"], ())
@@ -82,7 +101,7 @@ def _as_lines(rank: ranks.Rank, by_pid: Dict[int, Stack]) -> List[str]:
     return lines
 
 
-def _headline(loader: Loader) -> str:
+def headline(loader: Loader) -> str:
     if not loader["on"]:
         return f"{loader['kind']} is left stock: {loader['reason']}."
     name = f"The loader of {loader['dataset']}" if loader["dataset"] else "A loader"
@@ -95,14 +114,20 @@ def _headline(loader: Loader) -> str:
 def _doing(worker: WorkerState) -> str:
     sample = "" if worker["sample"] is None else f" sample {worker['sample']} of"
     batch = "" if worker["batch"] is None else f"{sample} batch {worker['batch']}"
-    return f"{worker['state']}{batch}, {_activity(worker['pid'])}"
+    return f"{worker['state']}{batch}{_source(worker)}, {_activity(worker['pid'])}"
+
+
+def _source(worker: WorkerState) -> str:
+    name, index, parts = worker["source_dataset"], worker["source_index"], worker["source_parts"]
+    if name is None or (index == worker["sample"] and not parts):
+        return ""
+    return f" ({Source(name, index, tuple(parts or ()))})"
 
 
 def _activity(pid: int) -> str:
-    condition = _condition(pid, {})
-    state, size = condition["system_state"], condition["memory_bytes"]
+    state, size = processes.state(pid), memory.of(pid)
     text = "using the CPU" if state == "R" else stall.SYSTEM_STATES.get(state, "gone")
-    return text if size is None else f"{text}, with {size / 2**20:.0f} MiB"
+    return text if size is None else f"{text}, with {memory.in_mib(size.private)} private"
 
 
 def _no_stack(pid: int) -> str:
@@ -111,6 +136,6 @@ def _no_stack(pid: int) -> str:
     return f"    Its stack cannot be had without disturbing it.{where}"
 
 
-def _printable(line: str) -> str:
+def printable(line: str) -> str:
     """A dataset's text must not drive the terminal."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)

@@ -1,11 +1,11 @@
-"""Find the processes of a running job, and ask them. `_channel/requests.py` is the job's side."""
+"""Find the processes of running jobs, and ask them. `_channel/requests.py` is the job's side."""
 
 import json
 import os
 import re
 from contextlib import suppress
 from functools import partial
-from typing import Dict, List, NamedTuple, Optional, Tuple
+from typing import Dict, Iterable, List, NamedTuple, Optional, Tuple
 
 from .._base import processes, signals
 from .._channel import requests, status
@@ -35,23 +35,43 @@ def ask(pid: int) -> Tuple[List[Rank], Dict[int, Stack]]:
     return [each.result() for each in found], stacks
 
 
-def _find(pid: int) -> List["_Process"]:
+def check_system(command: str) -> None:
     if "SigCgt" not in processes.details(os.getpid()):
-        raise CannotAsk("inspect is not available here: it needs Linux's /proc.")
+        raise CannotAsk(f"{command} is not available here: it needs Linux's /proc.")
+
+
+def jobs() -> List[int]:
+    """For each job that this user can ask, the pid that covers all its ranks. Nothing is sent."""
+    everything = map(int, filter(str.isdigit, os.listdir(processes.PROC)))
+    pids = {each.pid for each in _open_all(everything)[0]}
+    siblings: Dict[int, List[int]] = {}
+    for pid in sorted(pids):
+        ancestors = [_parent(pid)]
+        while ancestors[-1]:
+            ancestors.append(_parent(ancestors[-1]))
+        if pids.isdisjoint(ancestors):
+            siblings.setdefault(ancestors[0], []).append(pid)
+    found = []
+    for parent, children in siblings.items():
+        # A launcher gives each child a rank of its own. A shell's jobs have none, or the same one.
+        numbers = set(map(_rank_in_environment, children))
+        is_launcher = parent and None not in numbers and len(numbers) == len(children) > 1
+        found += [parent] if is_launcher else children
+    return sorted(found)
+
+
+def command(pid: int) -> str:
+    return processes.read(f"{processes.PROC}/{pid}/cmdline").replace("\0", " ").strip()
+
+
+def _parent(pid: int) -> int:
+    return int("".join(processes.stat(pid)[1:2]) or 0)
+
+
+def _find(pid: int) -> List["_Process"]:
     if processes.details(pid).get("Tgid") != str(pid):
         raise CannotAsk(f"there is no process {pid}.")
-    found, obstacles = [], []
-    for each in processes.trees([_owner(pid)], across_sessions=True):
-        try:
-            found.append(_Process(each))
-        except CannotAsk as error:
-            obstacles.append(str(error))
-        except PermissionError:
-            obstacles.append(f"may not look into process {each}. Run this as its user, or as root.")
-        except (OSError, LookupError):  # It has just ended, or is not ours.
-            pass
-    workers = {words.pid for each in found for _, rows in each.groups for _, words in rows}
-    found = [each for each in found if each.pid not in workers and each.pid != os.getpid()]
+    found, obstacles = _open_all(processes.trees([_owner(pid)], across_sessions=True))
     if not found:
         raise CannotAsk(
             obstacles[0]
@@ -62,10 +82,26 @@ def _find(pid: int) -> List["_Process"]:
     return found
 
 
+def _open_all(pids: Iterable[int]) -> Tuple[List["_Process"], List[str]]:
+    """Those that can answer and are not workers, and why others cannot."""
+    found, obstacles = [], []
+    for each in pids:
+        try:
+            found.append(_Process(each))
+        except CannotAsk as error:
+            obstacles.append(str(error))
+        except PermissionError:
+            obstacles.append(f"may not look into process {each}. Run this as its user, or as root.")
+        except (OSError, LookupError):  # It has just ended, or is not ours.
+            pass
+    workers = {words.pid for each in found for _, rows in each.groups for _, words in rows}
+    return [each for each in found if each.pid not in {*workers, os.getpid()}], obstacles
+
+
 def _owner(pid: int) -> int:
     """For a worker, the process that it serves."""
     with suppress(OSError):
-        for header, rows in _status_files(_links(pid)):
+        for header, rows in status_files(links_of(pid)).values():
             if any(words.pid == pid for _, words in rows):
                 return header.pid
     return pid
@@ -73,7 +109,7 @@ def _owner(pid: int) -> int:
 
 class _Process:
     def __init__(self, pid: int) -> None:
-        self.pid, links = pid, _links(pid)
+        self.pid, links = pid, links_of(pid)
         names = (_ANSWER_FILE.match(target) for target in links)
         ours = [name for name in names if name and name.group(2) == _own_pid(pid)][0]
         if ours.group(2) != str(pid):
@@ -84,7 +120,7 @@ class _Process:
         if os.fstat(self._answers.descriptor).st_size > 1 << 18:
             os.ftruncate(self._answers.descriptor, 0)
         self._start = os.fstat(self._answers.descriptor).st_size
-        self.groups = [each for each in _status_files(links) if each[0].pid == pid]
+        self.groups = [each for each in status_files(links).values() if each[0].pid == pid]
 
     def subjects(self) -> List[dumps.Subject]:
         # Any supervisor answers for the whole process.
@@ -106,9 +142,13 @@ class _Process:
             with suppress(ValueError):  # Another `inspect` may have emptied the file meanwhile.
                 answer = json.loads(line)
                 return Rank(self.pid, answer["rank"], answer["loaders"])
-        entries = processes.read(f"{processes.PROC}/{self.pid}/environ").split("\0")
-        rank = log.rank_in(dict(entry.partition("=")[::2] for entry in entries))
-        return Rank(self.pid, rank, [_from_words(*group) for group in self.groups])
+        found = [loader_from(*group) for group in self.groups]
+        return Rank(self.pid, _rank_in_environment(self.pid), found)
+
+
+def _rank_in_environment(pid: int) -> Optional[int]:
+    entries = processes.read(f"{processes.PROC}/{pid}/environ").split("\0")
+    return log.rank_in(dict(entry.partition("=")[::2] for entry in entries))
 
 
 def _worker(slot: status.Slot, words: status.Status) -> dumps.Subject:
@@ -116,16 +156,21 @@ def _worker(slot: status.Slot, words: status.Status) -> dumps.Subject:
     return dumps.Subject(words.pid, words.helper, ask, lambda: words.dumps, slot.read_dump)
 
 
-def _from_words(header: status.Header, rows: status.Rows) -> loaders.Loader:
-    workers = []
-    for slot, words in rows:
-        is_known = words.state == status.LOADING and words.sample != status.NO_SAMPLE
-        indices: List[object] = [words.sample] if is_known else []
-        if words.pid:
-            workers.append(Worker(slot.number, words.pid, words.state, words.batch, 0, indices))
+def worker_from(number: int, words: status.Status) -> Worker:
+    is_known = words.state == status.LOADING and words.sample != status.NO_SAMPLE
+    return Worker(
+        number, words.pid, words.state, words.batch, 0, [words.sample] if is_known else []
+    )
+
+
+def loader_from(header: status.Header, rows: status.Rows) -> loaders.Loader:
+    """What the status file alone can tell."""
+    workers = [worker_from(slot.number, words) for slot, words in rows if words.pid]
     loading = [each.batch for each in workers if each.state == status.LOADING]
     batch = min(loading) if loading and header.waiting_since else None
-    return loaders.describe("DataLoader", None, header.waiting_since, batch, workers)
+    names = header.kind_and_dataset()
+    totals = loaders.totals_as_data(header.loader, *names, header.batches, header.waited)
+    return loaders.describe(totals, header.waiting_since, batch, workers)
 
 
 def _handles_every_signal(pid: int) -> bool:
@@ -138,7 +183,7 @@ def _own_pid(pid: int) -> str:
     return processes.details(pid).get("NSpid", str(pid)).split()[-1]
 
 
-def _links(pid: int) -> Dict[str, str]:
+def links_of(pid: int) -> Dict[str, str]:
     """By what each descriptor refers to, its path."""
     folder, links = f"{processes.PROC}/{pid}/fd", {}
     for name in os.listdir(folder):
@@ -156,19 +201,28 @@ def _open(links: Dict[str, str], target: str) -> status.File:
     return status.File(os.open(path, os.O_RDWR | os.O_NONBLOCK))
 
 
-def _status_files(links: Dict[str, str]) -> List[Tuple[status.Header, status.Rows]]:
-    found = []
+def status_files(links: Dict[str, str]) -> Dict[str, Tuple[status.Header, status.Rows]]:
+    found = {}
     for target in links:
         if os.path.basename(target).startswith(status.PREFIX) and target.endswith(" (deleted)"):
             with suppress(OSError, ValueError):  # That loader is just starting, or has ended.
-                found.append(status.read(_open(links, target)))
+                found[target] = status.read(_open(links, target))
     return found
 
 
-def _request(pid: int, inode: int) -> bool:
+def open_pipe(pid: int, inode: int) -> Optional[status.File]:
     with suppress(OSError, KeyError):
-        pipe = _open(_links(pid), f"pipe:[{inode}]")
-        with suppress(BlockingIOError):  # It is full of requests that are still unanswered.
-            os.write(pipe.descriptor, b"?")
-        return True
-    return False
+        return _open(links_of(pid), f"pipe:[{inode}]")
+    return None
+
+
+def send(pipe: status.File, request: bytes) -> None:
+    with suppress(BlockingIOError):  # It is full of requests that are still unanswered.
+        os.write(pipe.descriptor, request)
+
+
+def _request(pid: int, inode: int) -> bool:
+    pipe = open_pipe(pid, inode)
+    if pipe:
+        send(pipe, requests.ASK_STACK)
+    return bool(pipe)

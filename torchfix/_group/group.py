@@ -12,12 +12,14 @@ from typing import Callable, List, Optional, Tuple, Type
 
 from .._base import clock, processes, received, system
 from .._base.config import Config
+from .._base.naming import Locate
 from .._base.wakeup import LockWakeup, PipeWakeup
 from .._channel import requests
 from .._channel.sender import Sender
 from .._channel.status import Header, Slot, StatusFile
 from .handle import Loss, WorkerHandle
 from .lifecycle import Lifecycle
+from .totals import Totals
 from .traffic import Traffic
 
 
@@ -28,7 +30,7 @@ class Call:
 
     def __init__(self) -> None:
         self.thread, self.began_at = threading.get_ident(), clock.now()
-        self.waited = self.waited_since_sigterm = 0.0
+        self.waited = self.waited_since_sigterm = self.paused = 0.0
         self.is_waiting = False  # Otherwise it is in the sampler, or in unpickling a batch.
         self.starting: Optional[int] = None  # the worker whose `start()` is under way
 
@@ -61,8 +63,8 @@ class Endpoint:
 
 
 class WorkerGroup:
-    def __init__(self, config: Config) -> None:
-        self.config, self.pid = config, os.getpid()
+    def __init__(self, config: Config, totals: Totals, locate: Locate) -> None:
+        self.config, self.pid, self.totals, self.locate = config, os.getpid(), totals, locate
         self.transfer = config.transfer()
         self.lifecycle = Lifecycle()
         self.traffic = Traffic(config)
@@ -80,6 +82,7 @@ class WorkerGroup:
         self._placeholders = processes.occupy_standard_descriptors()
         self._status_file: Optional[StatusFile] = StatusFile(config.size)
         self.header = self._status_file.header
+        totals.copy_to(self.header)
         self.requests = requests.pipe() if config.fixes.stall_report else None
         self.header.pipe = requests.inode(self.requests)
         ends = system.pipe()
@@ -105,6 +108,13 @@ class WorkerGroup:
         with suppress(TypeError):  # A program's stand-in for a loader may allow no weak reference.
             self._owners.append(weakref.ref(owner))
 
+    def count_batch(self) -> None:
+        self.header.batches = self.totals.batches = self.totals.batches + 1
+
+    def count_wait(self, call: Call) -> None:
+        seconds = clock.now() - call.began_at - call.paused
+        self.header.waited = self.totals.waited = self.totals.waited + seconds
+
     def batches_in_transit(self, worker: WorkerHandle) -> int:
         return 0 if worker.has_hung_up else worker.status.put - worker.received
 
@@ -122,7 +132,8 @@ class WorkerGroup:
         status = ours.status(self._status_file.memory)
         where = f"in sending a task to DataLoader worker process {number}"
         sender = partial(Sender, self.config.layout, self.transfer, allowed, where)
-        worker = WorkerHandle(ours, status, self.supervisor_wakeup, sender)
+        inherited = processes.anonymous_bytes(self.pid) if self.config.method == "fork" else 0
+        worker = WorkerHandle(ours, status, self.supervisor_wakeup, sender, inherited)
         self.workers[number : number + 1] = [worker]
         return worker, theirs
 

@@ -12,6 +12,7 @@ from multiprocessing.process import BaseProcess
 from typing import Callable, NamedTuple, Optional, Type
 
 from .._base import stdlib
+from .._base.naming import EventKeys
 from .._base.wakeup import PipeWakeup
 from .._channel import control, failures, framing
 from .._channel.sender import Sender
@@ -25,6 +26,7 @@ class Loss(NamedTuple):
     error: str  # for `next()` to raise
     summary: str  # for one line, as in "is killed by signal: Killed. It was loading batch 3"
     kind: Type[Exception] = RuntimeError  # or that of its own error, if unpickling has raised one
+    keys: EventKeys = {}  # what it had in hand, for the log
 
     def exception(self, more: str = "") -> Exception:
         return failures.rebuild(self.kind, self.error + more)
@@ -37,12 +39,14 @@ class WorkerHandle:
         status: Status,
         supervisor: PipeWakeup,
         sender: Callable[[socket.socket], Sender],
+        inherited: int,
     ) -> None:
         self.number, self.status, self._supervisor = slot.number, status, supervisor
         self.slot: Optional[Slot] = slot
         self.process: Optional[BaseProcess] = None
         self.popen: Optional[stdlib.Popen] = None
         self.pid = 0  # until it has started
+        self.inherited = inherited  # the bytes that it shares with the main process at first
         self.is_terminated = False  # The program has called `Process.terminate()`.
         self.timeout: Optional[Loss] = None  # The caller wants it killed, as it is stuck.
         self.loss: Optional[Loss] = None  # It has died, and the iterator can go on.

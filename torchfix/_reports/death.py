@@ -1,11 +1,11 @@
 """The text of a dead worker's error."""
 
 import sys
-from typing import List, NamedTuple, Optional, Tuple
+from typing import List, NamedTuple, Optional, Sequence, Tuple
 
 from .._base import signals, system
 from .._channel import status
-from . import stacks
+from . import memory, stacks
 from .facts import Worker
 
 GOES_ON = "If you call next() again, a new worker goes on."
@@ -40,6 +40,12 @@ class Evidence(NamedTuple):
     oom_kills: Tuple[Optional[int], Optional[int]] = (None, None)  # at the start, and now
     shared_memory: Optional[Tuple[int, int, int]] = None  # total, used and free bytes
     batches_need_mount: bool = True
+    others: Sequence[Tuple[int, int]] = ()  # other workers' private bytes, and how many are copies
+
+    @property
+    def has_oom_kill(self) -> bool:
+        before, now = self.oom_kills
+        return before is not None and now is not None and now > before
 
 
 def headline(death: Death) -> str:
@@ -100,7 +106,7 @@ def _cause(death: Death, worker: Worker, evidence: Evidence) -> List[str]:
     if death.order == status.TERMINATE:
         return ["  Its Process was terminated."]
     if signum in signals.existing("SIGKILL"):
-        return [_memory(*evidence.oom_kills)]
+        return [_killer(*evidence.oom_kills), *_private_memory(evidence)]
     if signum in signals.existing("SIGBUS"):
         return [_shared_memory(evidence.shared_memory, evidence.batches_need_mount), *crash]
     if crash:
@@ -121,7 +127,7 @@ def _cause(death: Death, worker: Worker, evidence: Evidence) -> List[str]:
     return []
 
 
-def _memory(before: Optional[int], now: Optional[int]) -> str:
+def _killer(before: Optional[int], now: Optional[int]) -> str:
     if before is None or now is None:
         return "  The cgroup's out-of-memory count cannot be read here. `dmesg` may tell the cause."
     if now > before:
@@ -131,6 +137,22 @@ def _memory(before: Optional[int], now: Optional[int]) -> str:
             "will not help. Use fewer workers, smaller batches or more memory."
         )
     return "  The cgroup's out-of-memory count did not rise, so another process likely killed it."
+
+
+def _private_memory(evidence: Evidence) -> List[str]:
+    if not evidence.has_oom_kill:
+        return []
+    if not evidence.others:
+        return ["  No other worker is left to measure. `torchfix-dataloader profile` shows growth."]
+    private, copied = (sum(each) / len(each) for each in zip(*evidence.others))
+    text = f"  Each other worker has about {memory.in_mib(private)} of private memory."
+    # Every forked worker copies some 10 MiB of Python's and torch's own objects.
+    if copied < max(private / 3, 32 << 20):
+        return [text]
+    return [
+        f"{text} Of that, {memory.in_mib(copied)} is copy-on-read: pages of the main process that "
+        f"were copied as the worker read the objects in them. {memory.CURE}"
+    ]
 
 
 def _shared_memory(usage: Optional[Tuple[int, int, int]], batches_need_mount: bool) -> str:

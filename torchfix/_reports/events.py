@@ -3,14 +3,16 @@
 import json
 from contextlib import suppress
 from threading import main_thread
-from typing import List, Optional, Sequence, Type
+from typing import Optional, Sequence, Tuple, Type
 
 from .._base import clock, frames, system
+from .._base.naming import EventKeys
 from .._channel import failures, requests, status
 from .._group.group import Call, WorkerGroup
 from .._group.handle import Loss, WorkerHandle
 from . import death, gather, loaders, log, stacks, stall
 from .facts import Worker
+from .stall import Report
 
 LONG_WAIT = 5.0  # After a wait this long, a Ctrl-C or a SIGTERM says where the worker was.
 _TERM = system.TERM.name
@@ -21,10 +23,10 @@ def is_long(group: WorkerGroup, waited: float) -> bool:
 
 
 def on_stall(group: WorkerGroup, call: Call, waited: float) -> None:
-    lines = _describe(group, patience=0.5, call=call)
-    if lines and group.call is call:
+    report = _describe(group, patience=0.5, call=call, limit="TORCHFIX_STALL_SECONDS")
+    if report.lines and group.call is call:
         call.has_stall_report = True
-        _report("stall", f"DataLoader has waited {_span(waited)}. The run goes on.", lines, waited)
+        _report("stall", f"DataLoader has waited {_span(waited)}. The run goes on.", report, waited)
 
 
 def on_recovery(call: Call) -> None:
@@ -49,70 +51,87 @@ def on_sigterm(group: WorkerGroup) -> None:
         waited = call.waited if is_waiting else clock.now() - call.began_at
         if is_long(group, waited):
             call.has_sigterm_report = True
-            lines = _describe(group, patience=0.2, call=None if is_waiting else call)
-            _report("sigterm", f"DataLoader had waited {_span(waited)} at {_TERM}.", lines, waited)
+            report = _describe(group, patience=0.2, call=None if is_waiting else call)
+            _report("sigterm", f"DataLoader had waited {_span(waited)} at {_TERM}.", report, waited)
 
 
 def on_timeout(group: WorkerGroup, error: BaseException, waited: float) -> None:
-    error.args = (_with_state(group, _with_limit(group, str(error))),)
-    log_timeout(str(error), waited)
+    text, keys = _explain_timeout(group, str(error))
+    error.args = (text,)
+    log.emit("timeout", text, seconds=round(waited, 1), **keys)
 
 
-def log_timeout(text: str, waited: float) -> None:
-    log.emit("timeout", text, seconds=round(waited, 1))
+def on_last_try(group: WorkerGroup, error: BaseException, waited: float) -> None:
+    """A batch has timed out in each of its tries, and the latest worker has been killed for it."""
+    keys = next((worker.timeout.keys for worker in group.workers if worker.timeout), {})
+    log.emit("timeout", str(error), seconds=round(waited, 1), **keys)
 
 
 def timeout_text(group: WorkerGroup, seconds: float) -> str:
     """For a time-out that we raise. It begins with torch's words, which programs match."""
-    return _with_state(group, _with_limit(group, f"DataLoader timed out after {seconds} seconds"))
+    return _explain_timeout(group, f"DataLoader timed out after {seconds} seconds")[0]
 
 
 def on_stuck(group: WorkerGroup, worker: WorkerHandle, seconds: float) -> Loss:
     """This worker is about to be killed for a time-out."""
     error = timeout_text(group, seconds)
     text = f"DataLoader worker {worker.number} (pid {worker.pid}) is stuck, and is killed."
-    log.emit("worker_kill", f"{text} {error}", worker_pid=worker.pid)
-    return Loss(worker.pid, error, _summary(group, worker, f"timed out after {seconds:g} s"))
+    loss = _loss(group, worker, worker.pid, error, f"timed out after {seconds:g} s")
+    log.emit("worker_kill", f"{text} {error}", worker_pid=worker.pid, **loss.keys)
+    return loss
 
 
-def _with_limit(group: WorkerGroup, text: str) -> str:
-    note = f"\n{log.prefix()}that limit is TORCHFIX_TIMEOUT_SECONDS."
-    return text + note if group.config.timeout else text
+def _explain_timeout(group: WorkerGroup, text: str) -> Tuple[str, EventKeys]:
+    if not group.config.timeout:
+        return _with_state(group, text, "the loader's `timeout=`")
+    limit = "TORCHFIX_TIMEOUT_SECONDS"
+    return _with_state(group, f"{text}\n{log.prefix()}that limit is {limit}.", limit)
 
 
 def sigterm_error(group: WorkerGroup, waited: float) -> RuntimeError:
-    text = _with_state(
+    text, keys = _with_state(
         group,
         f"DataLoader has waited {_span(waited)} for a batch since {_TERM}. This error gives the "
         "program time to save; the iterator can go on.",
+        "TORCHFIX_GRACE_SECONDS",
     )
-    log_timeout(text, waited)
+    log.emit("timeout", text, seconds=round(waited, 1), **keys)
     return RuntimeError(text)
 
 
-def _with_state(group: WorkerGroup, text: str) -> str:
+def _with_state(group: WorkerGroup, text: str, limit: str) -> Tuple[str, EventKeys]:
     """Add the stall report to an error's text."""
-    lines = _describe(group, patience=0.5) if group.config.fixes.stall_report else []
-    return "\n".join([text, f"{log.prefix()}the state of the loader:", *lines]) if lines else text
+    is_on = group.config.fixes.stall_report
+    lines, culprit = _describe(group, patience=0.5, limit=limit) if is_on else Report([])
+    if lines:
+        text = "\n".join([text, f"{log.prefix()}the state of the loader:", *lines])
+    return text, _keys(culprit)
 
 
 def on_slow_stop(workers: Sequence[Worker], waited: float, grace: float) -> None:
     limit = f", and gives them up to {_span(grace)}" if grace < float("inf") else ""
     headline = f"DataLoader has waited {_span(waited)} for its workers to stop{limit}."
     lines = stall.list_workers([(stall.doing(worker), ()) for worker in workers])
-    _report("slow_stop", headline, [*lines, "  Ctrl-C skips the wait."], waited)
+    report = Report([*lines, "  Ctrl-C skips the wait."], _first_loading(workers))
+    _report("slow_stop", headline, report, waited)
 
 
 def on_stopped(losses: Sequence[Worker], method: str) -> None:
     if losses:
         headline = "DataLoader workers were stopped at the end of their grace."
         lines = stall.list_workers([(stall.doing(worker), worker.stack) for worker in losses])
-        log.emit("cut_short", "\n".join([headline, *lines, stall.stop_advice(losses, method)]))
+        text = "\n".join([headline, *lines, stall.stop_advice(losses, method)])
+        log.emit("cut_short", text, **_keys(_first_loading(losses)))
 
 
-def on_kill(worker: WorkerHandle) -> None:
+def _first_loading(workers: Sequence[Worker]) -> Worker:
+    return min(workers, key=lambda worker: worker.state != status.LOADING)
+
+
+def on_kill(group: WorkerGroup, worker: WorkerHandle) -> None:
     text = f"DataLoader worker {worker.number} (pid {worker.pid}) did not stop, and was killed."
-    log.emit("worker_kill", text, worker_pid=worker.pid)
+    keys = _loss(group, worker, worker.pid, text, "").keys
+    log.emit("worker_kill", text, worker_pid=worker.pid, **keys)
 
 
 def on_death(group: WorkerGroup, worker: WorkerHandle, pid: int, code: Optional[int]) -> Loss:
@@ -128,32 +147,43 @@ def on_death(group: WorkerGroup, worker: WorkerHandle, pid: int, code: Optional[
                 facts, gather.worker(group, worker), gather.evidence(group, worker)
             )
             text += f"\n{log.prefix()}" + "\n".join(lines)
-    log.emit("worker_death", text, worker_pid=pid)
-    return Loss(pid, text, _summary(group, worker, death.how(facts)), kind)
+    loss = _loss(group, worker, pid, text, death.how(facts))._replace(kind=kind)
+    log.emit("worker_death", text, worker_pid=pid, **loss.keys)
+    return loss
 
 
-def _summary(group: WorkerGroup, worker: WorkerHandle, how: str) -> str:
+def _loss(group: WorkerGroup, worker: WorkerHandle, pid: int, error: str, how: str) -> Loss:
+    keys: EventKeys = {}
     with suppress(Exception):  # An index may have a `__repr__` of its own.
-        how += f". It {death.doing(gather.worker(group, worker))}"
-    return " ".join(how.split())  # That `__repr__` may have several lines.
+        facts = gather.worker(group, worker)
+        how, keys = f"{how}. It {death.doing(facts)}", _keys(facts)
+    return Loss(pid, error, " ".join(how.split()), keys=keys)  # That may have several lines.
+
+
+def _keys(worker: Optional[Worker]) -> EventKeys:
+    with suppress(Exception):  # An index may have a `__repr__` of its own.
+        if worker is not None:
+            return {"worker": worker.number, **worker.sample_keys}
+    return {}
 
 
 def on_replacement(old: WorkerHandle, new: WorkerHandle, outcome: str) -> None:
     assert old.loss is not None
     pid, new_pid = old.loss.pid, new.loss.pid if new.loss else new.pid
     text = f"DataLoader worker {old.number} (pid {pid}) {old.loss.summary}. {outcome}".strip()
-    log.emit("worker_replaced", f"{text} Its replacement has pid {new_pid}.", worker_pid=pid)
+    text += f" Its replacement has pid {new_pid}."
+    log.emit("worker_replaced", text, worker_pid=pid, **old.loss.keys)
     log.flush()  # The program may end next.
 
 
-def on_dataset_error(kind: str, origin: str, traceback: str) -> None:
+def on_dataset_error(kind: str, origin: str, traceback: str, keys: EventKeys) -> None:
     lines = [f"  {line}" for line in traceback.splitlines()]
-    log.emit("dataset_error", "\n".join([f"{kind} was raised in {origin}.", *lines]))
+    log.emit("dataset_error", "\n".join([f"{kind} was raised in {origin}.", *lines]), **keys)
 
 
 def on_inspect(groups: Sequence[WorkerGroup]) -> None:
     """The answer is the main thread's stack, and then one line of JSON."""
-    text = frames.dump(main_thread().ident)
+    text = frames.dump(frames.of_thread(main_thread().ident))
     with suppress(Exception):  # An index may have a `__repr__` of its own.
         facts = {"rank": log.rank(), "loaders": loaders.describe_all(groups)}
         text += json.dumps(facts).encode() + b"\n"
@@ -161,30 +191,33 @@ def on_inspect(groups: Sequence[WorkerGroup]) -> None:
         requests.answer(text)
 
 
-def _describe(group: WorkerGroup, patience: float, call: Optional[Call] = None) -> List[str]:
-    """The lines of a stall report. With a call, its thread is one of the suspects."""
+def _describe(
+    group: WorkerGroup, patience: float, call: Optional[Call] = None, limit: str = ""
+) -> Report:
+    """A stall report. With a call, its thread is one of the suspects."""
     is_stopping, method = group.lifecycle.is_stop_requested, group.config.method
     with suppress(Exception):
         if call and call.starting is not None:
             line = f"  The main process is still starting worker {call.starting}, by {method}."
-            return [line, *stacks.render(gather.stack_of(call.thread))]
+            return Report([line, *stacks.render(gather.stack_of(call.thread))])
         if call and not call.is_waiting and not is_stopping:
             where = "in the sampler, or in unpickling a batch"
             line = f"  The main process is stuck {where}; no worker is:"
-            return [line, *stacks.render(gather.stack_of(call.thread))]
+            return Report([line, *stacks.render(gather.stack_of(call.thread))])
         if group.pin.thread and group.pin.is_busy() and not is_stopping:
             stack = gather.stack_of(group.pin.thread.ident)
             line = "  The pin-memory thread is stuck; no worker is:"
-            return [] if stacks.in_debugger(stack) else [line, *stacks.render(stack)]
+            return Report([] if stacks.in_debugger(stack) else [line, *stacks.render(stack)])
         workers = gather.stuck_workers(group, patience)
-        return stall.describe(workers, gather.owed(group), is_stopping, method)
-    return []
+        return stall.describe(workers, gather.owed(group), is_stopping, method, limit)
+    return Report([])
 
 
 def _span(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
 
 
-def _report(event: str, headline: str, lines: List[str], waited: float) -> None:
-    if lines:
-        log.emit(event, "\n".join([headline, *lines]), seconds=round(waited, 1))
+def _report(event: str, headline: str, report: Report, waited: float) -> None:
+    if report.lines:
+        text = "\n".join([headline, *report.lines])
+        log.emit(event, text, seconds=round(waited, 1), **_keys(report.culprit))

@@ -4,23 +4,24 @@ import shutil
 import time
 from contextlib import suppress
 from functools import partial
-from typing import Dict, List, Optional, Sequence
+from typing import Dict, List, Optional, Sequence, Tuple
 
 from .._base import frames, naming, processes, system
 from .._base.deferral import deferral
 from .._channel import control, files, status
 from .._group.group import Call, WorkerGroup
 from .._group.handle import WorkerHandle
-from . import dumps, locks, stacks
+from . import dumps, locks, memory, stacks
 from .death import Evidence
 from .facts import Owed, Stack, Worker
 
 
 def worker(group: WorkerGroup, handle: WorkerHandle) -> Worker:
-    words = handle.status
+    words = handle.status.copy()  # It may go on to another batch while we look.
     entry = group.traffic.owed.get(words.batch)
     indices = _indices(group, entry[1]) if entry and words.state == status.LOADING else None
-    return Worker(handle.number, handle.pid, words.state, words.batch, words.position, indices)
+    in_hand = words.state, words.batch, words.position, indices
+    return Worker(handle.number, handle.pid, *in_hand, group.locate)
 
 
 def owed(group: WorkerGroup) -> List[Owed]:
@@ -39,8 +40,17 @@ def evidence(group: WorkerGroup, dead: WorkerHandle) -> Evidence:
     kills, config = (group.oom_kills, processes.oom_kills()), group.config
     evidence = Evidence(config.method, config.is_method_by_setting, dump_of(dead), kills, usage)
     return evidence._replace(
-        batches_need_mount=not group.transfer.has_segments or bool(files.why_no_memory_file())
+        others=_memory_of_others(group, dead) if evidence.has_oom_kill else (),
+        batches_need_mount=not group.transfer.has_segments or bool(files.why_no_memory_file()),
     )
+
+
+def _memory_of_others(group: WorkerGroup, dead: WorkerHandle) -> List[Tuple[int, int]]:
+    """The dead worker's memory has gone with it, but the others have done the same work. A few
+    stand for all, because the error waits for this."""
+    others = [each for each in group.live_workers() if each is not dead][:4]
+    found = ((memory.of(each.pid), memory.Memory(0, each.inherited, 0)) for each in others)
+    return [(now.private, now.copied_since(at_fork)) for now, at_fork in found if now]
 
 
 def stuck_workers(group: WorkerGroup, patience: float) -> List[Worker]:

@@ -1,30 +1,34 @@
 """The loaders of this process, as data for `status()` and `inspect`."""
 
-from numbers import Integral
-from typing import Dict, List, Optional, Sequence, Tuple, Union
+from typing import Dict, List, Optional, Sequence, Tuple
 
 from .._base import clock, naming, settings
 from .._base.protocols import TypedDict
 from .._channel import status
+from .._group import totals
 from .._group.group import WorkerGroup
 from .._group.lifecycle import Phase
 from . import gather, log
 from .facts import Worker
 
 
-class WorkerState(TypedDict):
+class WorkerState(naming.SampleKeys):
     id: int
     pid: int
     state: str
-    batch: Optional[int]
-    sample: Union[int, str, None]
 
 
-class Loader(TypedDict):
+class Totals(TypedDict):
+    id: Optional[int]
     kind: str
+    dataset: Optional[str]
+    batches: Optional[int]
+    waited_seconds: Optional[float]
+
+
+class Loader(Totals):
     on: bool
     reason: Optional[str]  # why it is left stock
-    dataset: Optional[str]
     waiting_seconds: Optional[float]
     waiting_for_batch: Optional[int]
     workers: List[WorkerState]
@@ -41,11 +45,36 @@ def note_stock(kind: str, reason: str) -> None:
 
 def describe_all(groups: Sequence[WorkerGroup]) -> List[Loader]:
     live = [_describe(group) for group in groups if group.lifecycle.phase is not Phase.STOPPED]
-    stock: List[Loader] = [
-        {**describe(kind, None, 0, None, []), "on": False, "reason": reason}
-        for kind, reason in list(_stock)
-    ]
-    return live + stock
+    return live + [_left_stock(kind, reason) for kind, reason in list(_stock)]
+
+
+def all_totals() -> List[Totals]:
+    return [_totals_of(each) for each in totals.of_all()]
+
+
+def totals_as_data(number: int, kind: str, dataset: str, batches: int, waited: float) -> Totals:
+    return {
+        "id": number,
+        "kind": kind,
+        "dataset": dataset,
+        "batches": batches,
+        "waited_seconds": round(waited, 3),
+    }
+
+
+def _left_stock(kind: str, reason: str) -> Loader:
+    none: Totals = {
+        "id": None,
+        "kind": kind,
+        "dataset": None,
+        "batches": None,
+        "waited_seconds": None,
+    }
+    return {**describe(none, 0, None, []), "on": False, "reason": reason}
+
+
+def _totals_of(each: totals.Totals) -> Totals:
+    return totals_as_data(each.number, each.kind, each.dataset, each.batches, each.waited)
 
 
 def _describe(group: WorkerGroup) -> Loader:
@@ -55,31 +84,22 @@ def _describe(group: WorkerGroup) -> Loader:
     # A worker whose iterable has ended is idle, and owes tasks for ever.
     batches = [batch for batch, (number, _) in owed if number in busy or not busy]
     awaited = batches[0] if batches and call and call.is_waiting else None
-    kind, began_at = group.config.layout.kind, call.began_at if call else 0
-    return describe(kind, group.config.dataset or None, began_at, awaited, workers)
+    return describe(_totals_of(group.totals), call.began_at if call else 0, awaited, workers)
 
 
 def describe(
-    kind: str, dataset: Optional[str], since: float, batch: Optional[int], workers: Sequence[Worker]
+    total: Totals, since: float, batch: Optional[int], workers: Sequence[Worker]
 ) -> Loader:
     return {
-        "kind": kind,
+        **total,
         "on": True,
         "reason": None,
-        "dataset": dataset,
         "waiting_seconds": round(clock.now() - since, 3) if since else None,
         "waiting_for_batch": batch,
-        "workers": [_worker(worker) for worker in workers],
+        "workers": [worker_state(worker) for worker in workers],
     }
 
 
-def _worker(worker: Worker) -> WorkerState:
-    index = naming.sample_at(worker.position, worker.indices or [])
-    text = None if index is None else repr(index)[:200]
-    return {
-        "id": worker.number,
-        "pid": worker.pid,
-        "state": status.NAMES.split()[worker.state],
-        "batch": worker.batch if worker.state == status.LOADING else None,
-        "sample": int(index) if isinstance(index, Integral) else text,
-    }
+def worker_state(worker: Worker) -> WorkerState:
+    state = status.NAMES.split()[worker.state]
+    return {"id": worker.number, "pid": worker.pid, "state": state, **worker.sample_keys}

@@ -1,6 +1,6 @@
 """The texts about workers that are stuck: who, where, and what to do about it."""
 
-from typing import Dict, List, Sequence, Tuple
+from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 from .._base.naming import name_batch
 from .._channel import status
@@ -17,13 +17,19 @@ SYSTEM_STATES = {
 }
 
 
+class Report(NamedTuple):
+    lines: List[str]
+    culprit: Optional[Worker] = None
+
+
 def describe(
-    workers: Sequence[Worker], owed: Sequence[Owed], is_stopping: bool, method: str
-) -> List[str]:
-    """The lines of a report, or none if a debugger is the cause. `owed` is in order."""
+    workers: Sequence[Worker], owed: Sequence[Owed], is_stopping: bool, method: str, limit: str
+) -> Report:
+    """It has no lines if a debugger is the cause. `owed` is in order, and `limit` names the setting
+    that has brought this report on, if there is one."""
     culprit, first_line = _culprit(workers, owed, is_stopping)
     if stacks.in_debugger(culprit.stack) or culprit.system_state == "t":
-        return []
+        return Report([])
     lines = [first_line]
     groups: Dict[Tuple[str, Stack], List[Worker]] = {}
     for worker in sorted(workers, key=lambda worker: worker is not culprit):
@@ -34,7 +40,7 @@ def describe(
     others = [worker for members in list(groups.values())[_GROUPS:] for worker in members]
     if others:
         lines.append(f"  {_subject(others)} elsewhere.")
-    return [*lines, _advice(culprit, method)]
+    return Report([*lines, *_advice(culprit, method, limit)], culprit)
 
 
 def _culprit(
@@ -73,15 +79,15 @@ def _subject(workers: Sequence[Worker]) -> str:
     return f"Workers {', '.join(str(a) if a == b else f'{a}-{b}' for a, b in runs)} are"
 
 
-def _advice(culprit: Worker, method: str) -> str:
+def _advice(culprit: Worker, method: str, limit: str) -> List[str]:
     if _activity(culprit) == "idle":
-        return (
+        return [
             "  Likely cause: the batch is loaded, and is still being pickled. Look at its "
             "`__reduce__` or `__getstate__`."
-        )
+        ]
     if culprit.is_deadlocked:
-        return _deadlock(method)
-    return "  If loading is just this slow, raise TORCHFIX_STALL_SECONDS."
+        return [_deadlock(method)]
+    return [f"  If loading is just this slow, raise {limit}."] if limit else []
 
 
 def stop_advice(cut_short: Sequence[Worker], method: str) -> str:

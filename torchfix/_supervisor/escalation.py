@@ -92,7 +92,7 @@ class Escalation:
         for worker in overdue:
             processes.send(worker.pid, processes.KILL)
             if worker.status.state >= status.INITIALIZING:
-                events.on_kill(worker)
+                events.on_kill(self._group, worker)
 
     def order(self, worker: WorkerHandle, order: int) -> None:
         """Tell a worker to unwind, to exit, or to die of a signal. The first order stands."""

@@ -8,11 +8,13 @@ from contextlib import suppress
 from multiprocessing import connection
 from typing import Optional
 
-from .._base import frames, processes, signals
+from .._base import clock, frames, processes, signals, system
 from .._channel import control, requests
 from .._channel.link import Link
 from .._channel.status import Status
 from . import handlers
+
+_USUAL_SWITCH, _QUICK_SWITCH = 5000, 20  # in microseconds, as CPython keeps its switch interval
 
 
 def start(link: Link, words: Status) -> None:
@@ -49,10 +51,12 @@ def _serve(
     with suppress(OSError, ValueError):
         while True:
             ready = connection.wait([link.control, *lifelines, *([pipe] if pipe else [])])
+            stack = b""
             if link.lifeline in ready:
                 break
             if pipe and pipe in ready:
-                os.read(pipe.fileno(), 4096)
+                if os.read(pipe.fileno(), 4096).endswith(requests.EXPECT_SAMPLE):
+                    stack = _sample(pipe, main)
                 asked = control.ASK_STACK
             else:
                 asked = link.control.recv(64)
@@ -60,9 +64,32 @@ def _serve(
                 break
             if control.ASK_STACK in asked:
                 with suppress(OSError):  # /dev/shm may be full.
-                    link.slot.write_dump(frames.dump(main))
+                    link.slot.write_dump(stack or frames.dump(frames.of_thread(main)))
                 words.dumps += 1
             if control.ASK_UNWIND in asked:
                 handlers.nudge(main)
     if lifelines and connection.wait(lifelines, 1):
         os._exit(1)
+
+
+def _sample(pipe: connection.Connection, main: int) -> bytes:
+    """`profile` has said that it will ask in a moment. Get the stack of that very instant.
+
+    A thread that wants the GIL waits 5 ms before it interrupts the one that has it. A dataset that
+    runs Python for 3 ms and then reads a file for 1 ms gives the GIL up sooner, so every sample
+    would show the read. So we shorten that wait until the request comes, unless the program has
+    set one of its own.
+    """
+    poll = system.poller(pipe)
+    _swap_switch_interval(_USUAL_SWITCH, _QUICK_SWITCH)
+    is_asked = poll(0.05)  # `profile` may have been killed meanwhile.
+    stack, now = frames.of_thread(main), clock.now()  # That thread soon takes the GIL back.
+    _swap_switch_interval(_QUICK_SWITCH, _USUAL_SWITCH)
+    if is_asked:
+        os.read(pipe.fileno(), 4096)
+    return frames.dump(stack) + b"%s%f" % (requests.SAMPLED_AT, now)
+
+
+def _swap_switch_interval(old: int, new: int) -> None:
+    if round(sys.getswitchinterval() * 1e6) == old:
+        sys.setswitchinterval((new + 0.5) / 1e6)  # CPython rounds it down.

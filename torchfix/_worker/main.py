@@ -103,6 +103,7 @@ def _set_up(link: Link, results: Results, dataset: object) -> None:
     origin.record(system.TERM)  # faulthandler may have put in a stack of its own.
     link.config.layout.prepare_exit()
     results.transfer.prepare_worker()
+    results.locate = link.config.layout.locator(dataset, is_workers_own=True)
     _status.state = status.INITIALIZING
 
 

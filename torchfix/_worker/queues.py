@@ -30,6 +30,7 @@ class Results:
         self._link, self._layout, self._status = link, link.config.layout, words
         self._flushes, self._pid = True, os.getpid()
         self.task: object = None  # the one in hand
+        self.locate: naming.Locate = naming.unknown
         where = f"in sending a batch from DataLoader worker process {link.slot.number}"
         self.transfer = link.config.transfer()
         self._sender = Sender(self._layout, self.transfer, link.allowed, where, link.channel)
@@ -40,7 +41,7 @@ class Results:
             return
         if self._link.config.fixes.stall_report and self._layout.error_in(message):
             self._note_origin(message)
-        words.put += 1
+        words.put, words.position = words.put + 1, status.PICKLING
         packet = self._sender.pack(message)
         # No batch may leave before a signal's handler has run. In a process that was forked from a
         # second thread, Python 3.13 and 3.14 do not run handlers between bytecodes.
@@ -56,9 +57,11 @@ class Results:
         words, number = self._status, self._link.slot.number
         with suppress(Exception):  # An index may have a `__repr__` of its own.
             indices = naming.listed(self._layout.indices(self.task))
-            sample = naming.name_sample(words.batch, words.position, indices)
+            sample = naming.name_sample(words.batch, words.position, indices, self.locate)
             origin = f"DataLoader worker {number} (pid {self._pid}), while it loaded {sample}"
-            self._layout.note_origin(message, origin)
+            index = naming.sample_at(words.position, indices)
+            keys = naming.sample_keys(words.batch, index, self.locate)
+            self._layout.note_origin(message, origin, {"worker": number, **keys})
 
     def cancel_join_thread(self) -> None:
         self._flushes = False

@@ -4,7 +4,7 @@ from functools import wraps
 from types import MethodType
 from typing import Callable, Iterable, Iterator, Sequence
 
-from .._channel.status import NO_SAMPLE, UNWIND, Status
+from .._channel.status import COLLATING, NO_SAMPLE, UNWIND, Status
 from .handlers import WorkerExit
 
 
@@ -35,7 +35,7 @@ class Indices(list):  # type: ignore[type-arg]  # Python 3.6's generic classes a
                 break
             words.position, words.sample = position, index if type(index) is int else NO_SAMPLE
             yield index
-        words.position, words.sample = -1, NO_SAMPLE
+        words.position, words.sample = COLLATING, NO_SAMPLE
 
 
 def only_sample(indices: object) -> int:

@@ -32,8 +32,9 @@ class Gluon13(Layout):
     def dataset(self, call: Construction) -> object:
         return call.args[1] if len(call.args) > 1 else call.kwargs.get("dataset")
 
-    def owners(self, call: Construction) -> Sequence[object]:
-        return (call.instance, *call.args[3:4])  # It gets only the sampler, and not the loader.
+    def loader(self, call: Construction) -> object:
+        # It gets only the sampler, and not the loader.
+        return call.args[3] if len(call.args) > 3 else call.instance
 
     def stands_for(self, thing: Any) -> Sequence[object]:
         return (thing if hasattr(thing, "__next__") else vars(thing).get("_batch_sampler"),)
@@ -63,6 +64,9 @@ class Gluon14(Layout):
 
     def dataset(self, call: Construction) -> object:
         return call.args[0] if call.args else call.kwargs.get("dataset")
+
+    def loader(self, call: Construction) -> object:
+        return call.instance
 
     def stands_for(self, thing: Any) -> Sequence[object]:
         return (vars(thing).get("_worker_pool"),)  # A loader and its iterators all have it.

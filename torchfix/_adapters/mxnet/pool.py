@@ -31,7 +31,7 @@ _loaded = threading.local()
 
 def build(call: Construction, real: ProcessContext, config: Config) -> None:
     def make(processes: int, initializer: Initializer = None, initargs: Sequence[Any] = ()) -> Pool:
-        ours = Context(real, config._replace(size=processes), call.instance)
+        ours = Context(real, config._replace(size=processes), call)
         return Pool(ours, initializer, initargs)
 
     context.use(SimpleNamespace(Pool=make))
@@ -119,6 +119,7 @@ class Result:
         stopping.restore_grace(group)
         if outcome[0] == ERROR:
             raise outcome[1]
+        group.count_batch()
         return outcome[1]
 
 

@@ -7,6 +7,7 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any, List, Optional, Sequence, Tuple
 
 from ..._base.layout import Builder, Construction, Layout, SampleProbe
+from ..._base.naming import EventKeys, Locate
 from ..._base.protocols import Message
 from .. import release_of
 
@@ -34,7 +35,7 @@ class Torch04(Layout):
 
     def load(self) -> Builder:
         from ..._caller.iterators import build
-        from . import transfer  # noqa: F401 - It must be there when our code is hidden from Dynamo.
+        from . import sources, transfer  # noqa: F401 - They must be loaded to be hidden from Dynamo.
 
         return build
 
@@ -84,11 +85,17 @@ class Torch04(Layout):
     def data_in(self, message: Message) -> Any:
         return message[-1] if type(message) is tuple and message else None
 
-    def note_origin(self, message: Message, origin: str) -> None:
+    def note_origin(self, message: Message, origin: str, keys: EventKeys) -> None:
         wrapper = self.data_in(message)
         # torch sends an error of `worker_init_fn` in the place of the first batch.
         if "init_fn(worker_id)" not in wrapper.exc_msg:
-            wrapper.torchfix_origin = origin
+            wrapper.torchfix_origin = origin, keys
+
+    def locator(self, dataset: object, is_workers_own: bool) -> Locate:
+        from . import sources
+
+        make = sources.locator if sources.is_wrapper(dataset) else super().locator
+        return make(dataset, is_workers_own)
 
     def transfer(self, config: "Config") -> "Transfer":
         from .transfer import TorchTransfer

@@ -45,9 +45,9 @@ def _rebuild(wrapper_class: type, state: Dict[str, Any], pickled_kind: bytes) ->
     kind, where = wrapper.exc_type, state.get("where", "in a DataLoader worker process")
     text = f"Caught {kind.__name__} {where}.\nOriginal {wrapper.exc_msg}"
     reraise = partial(_reraise, kind, text, wrapper.exc_msg)
-    origin = vars(wrapper).pop("torchfix_origin", None)
+    origin, keys = vars(wrapper).pop("torchfix_origin", ("", {}))
     if origin:
-        events.on_dataset_error(kind.__name__, origin, wrapper.exc_msg)
+        events.on_dataset_error(kind.__name__, origin, wrapper.exc_msg, keys)
         reraise = partial(_through_frame, origin, reraise)
     if hasattr(wrapper, "reraise"):
         wrapper.reraise = partial(reraise, copy.copy(wrapper).reraise)
