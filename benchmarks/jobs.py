@@ -7,6 +7,7 @@ import random
 import resource
 import signal
 import statistics
+import subprocess
 import sys
 import time
 from collections import deque
@@ -236,6 +237,44 @@ class Annotated(Samples):
 def worker_memory_with_objects() -> None:
     batches = iter(loader(Annotated()))
     say("value", statistics.mean(map(_private_bytes, _settled_workers(batches))))
+
+
+class Read(Annotated):
+    """The same, and each sample reads a part of them. Nothing that torchfix does can help here."""
+
+    def __getitem__(self, index: int) -> Any:
+        start = index // 2 % 10 * 200_000
+        return sum(record[0] for record in self.records[start : start + 200_000])
+
+
+def worker_memory_with_read_objects() -> None:
+    batches = iter(loader(Read()))
+    say("value", statistics.mean(map(_private_bytes, _settled_workers(batches))))
+
+
+def _computes(samples: Any) -> None:
+    """20 ms of this thread's CPU time. A count of steps would vary by a quarter with the host."""
+    end = time.thread_time() + 0.02
+    while time.thread_time() < end:
+        sum(number * number for number in range(500))
+
+
+def profiled() -> None:
+    """The time of a batch while all cores are busy. Unless this is stock, `profile` is watching."""
+    # The batches are empty, or what torchfix saves on tensors would hide the cost.
+    batches = iter(loader(range(10**6), num_workers=os.cpu_count(), collate_fn=_computes))
+    deque(islice(batches, 20), 0)
+    command = [sys.executable, "-m", "_torchfix_entry", "profile", str(os.getpid())]
+    is_stock = os.environ["TORCHFIX_DISABLE"]
+    start, count = now(), 0
+    with subprocess.Popen(
+        ["sleep", "10"] if is_stock else command, stdout=subprocess.PIPE
+    ) as other:
+        while other.poll() is None:
+            next(batches)
+            count += 1
+        assert not other.returncode
+    say("value", (now() - start) / count)
 
 
 def _resident_bytes() -> int:

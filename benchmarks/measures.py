@@ -108,6 +108,7 @@ def _imports(stock: str, patched: str) -> Any:
 def all_measures() -> List[Measure]:
     m, hold, native = Measure, jobs.wait_at_break, "blocked_in_native_code"
     objects, start = _job(jobs.worker_memory_with_objects), jobs.each_gives_a_batch
+    read = _job(jobs.worker_memory_with_read_objects)
     found = [
         _batch("two", "A batch of 2 small tensors", 0.25),
         _batch("eight", "A tokenizer's 8 tensors", 0.16),
@@ -173,7 +174,9 @@ def all_measures() -> List[Measure]:
         m("import", "`import torchfix`", alone, 41, limit=0.002),
         m("import-torch", "`import torch`", both, 15, ratio=1.03),
         m("memory", "Memory of a worker", _job(jobs.worker_memory), 5, "B", extra=2e6),
-        m("objects", "The same, 2 million objects", objects, 3, "B", 1.0),
+        m("objects", "The same, 2 million objects that it never reads", objects, 3, "B", 1.0),
+        m("objects-read", "The same, if it reads them", read, 3, "B"),
+        m("profiled", "A batch while `profile` watches", _job(jobs.profiled), 5, ratio=1.03),
         m("loaders", "Growth over 1,000 loaders", _job(jobs.growth_over_loaders), 1, "B"),
         m("batches", "Growth over 100,000 batches", _job(jobs.growth_over_batches), 1, "B"),
         m("idle", "Wake-ups a minute, idle", _job(jobs.idle_wake_ups, 30), 1, "", extra=2),

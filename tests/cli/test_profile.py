@@ -181,6 +181,21 @@ def test_copies_are_told_from_new_memory(launch, how, advice):
     assert advice in found["advice"][-1]
 
 
+def has_grown():
+    notes = Growing("reads").notes
+    batches = iter(loader(Calls(4, lambda index: sum(map(len, notes)))))
+    next(batches), next(batches)
+    say("ready")
+    parts.wait_for()
+
+
+@pytest.mark.once
+def test_copies_from_before_the_watch_are_named_too(launch):
+    found = only_loader(running(launch, has_grown, start_method="fork"), 0.3)
+    (step,) = found["advice"]
+    assert "has already copied 1" in step and found["workers"][0]["private_bytes"] > 100 << 20
+
+
 class Terminal:
     """The command, with a terminal as its stderr."""
 

@@ -2,15 +2,17 @@
 
 import os
 import random
+import threading
 from collections import Counter
 
 import pytest
 
 from torchfix._base import processes
 from torchfix._channel import status
-from torchfix._cli import advice, measurements, sampling
+from torchfix._cli import advice, measurements, ranks, sampling
 from torchfix._cli.advice import Cpu, Facts
 from torchfix._cli.sampling import Sample
+from torchfix._reports import memory
 from torchfix._reports.memory import Memory
 
 
@@ -58,6 +60,7 @@ STARVED = Facts(10, 0.5, 100, 4, causes={"loading": 1}, computing=1)
         ({"causes": {"first batch": 1}}, "Make each epoch longer"),
         ({"batches": 0}, "No batch came"),
         ({"waiting": 0, "copied": 1 << 30}, "Hold the dataset's"),
+        ({"waiting": 0, "copied_in_all": 1 << 30}, "Hold the dataset's"),
         ({"waiting": 0, "kept": 1 << 30, "copied": 1 << 23}, "Look for a cache"),
     ],
 )
@@ -70,6 +73,7 @@ def test_the_step_that_the_facts_support(changes, start):
     "changes",
     [
         {"waiting": 0.09, "copied": 1 << 20},
+        {"waiting": 0, "copied_in_all": 1 << 30, "workers": 1},
         {"causes": {"restart": 1}},
         {"causes": {"hand-over": 1}},
     ],
@@ -125,6 +129,14 @@ def test_only_steady_growth_counts(seed):
     assert measurements.steady_growth(swings) == 0
     assert measurements.steady_growth([size + 500 * (n > 70) for n, size in enumerate(swings)]) == 0
     assert 900 < measurements.steady_growth([size + 5 * n for n, size in enumerate(swings)]) < 1100
+
+
+def test_a_process_whose_memory_cannot_be_read_does_not_hold_up_the_others(monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr(memory, "of", lambda pid: released.wait(30) if pid == 1 else "read")
+    monkeypatch.setattr(ranks, "_FOR_MEMORY", 0.3)
+    assert ranks.memory_of([1, 2]) == {2: "read"}
+    released.set()
 
 
 def test_a_page_that_the_main_process_has_rewritten_is_no_copy():

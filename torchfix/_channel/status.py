@@ -33,9 +33,10 @@ else:
 
 
 class Status(_Structure):
-    """One worker's words. The main process writes the first five, and the worker the others."""
+    """One worker's words. The main process writes the first six, and the worker the others."""
 
     pid: int  # 0 until it has started, and again once it has gone
+    inherited: int  # the bytes of the main process's memory that a forked one has at first
     stop: int  # 1 asks it to end after the sample in hand
     order: int  # UNWIND, TERMINATE, or a signal to die of
     verdicts: int  # two bits for each signal; see `verdict`

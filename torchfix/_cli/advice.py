@@ -42,6 +42,7 @@ class Facts(NamedTuple):
     hot_lines: Sequence[HotLine] = ()
     copied: float = 0  # for the average worker, the bytes that it has copied on reading
     kept: float = 0  # and those by which its own memory has grown steadily
+    copied_in_all: float = 0  # as `copied`, but since its start
 
     @property
     def cause(self) -> Optional[str]:
@@ -154,7 +155,13 @@ def _less_work(facts: Facts) -> List[str]:
 
 def _for_memory(facts: Facts) -> List[str]:
     if max(facts.copied, facts.kept) < _GROWTH:
-        return []
+        # An only worker is also left with each page that the main process has since rewritten.
+        if facts.workers == 1 or facts.copied_in_all < 2 * memory.MANY_COPIES:
+            return []
+        return [
+            f"{memory.CURE} Each worker has already copied {memory.in_mib(facts.copied_in_all)} of "
+            "the main process's memory, which is what reading such objects does."
+        ]
     if facts.copied >= facts.kept:
         return [
             f"{memory.CURE} Each worker has copied {memory.in_mib(facts.copied)} of the main "

@@ -11,6 +11,8 @@ from .._reports.facts import Stack
 from .._reports.loaders import Loader, WorkerState
 from . import ranks
 
+_Sizes = Dict[int, Optional[memory.Memory]]
+
 
 class _Frame(TypedDict):
     file: str
@@ -27,10 +29,11 @@ class _Condition(TypedDict):
 
 def inspect(pid: int, as_json: bool) -> None:
     found, by_pid = ranks.ask(pid)
+    sizes = ranks.memory_of(each for rank in found for each in rank.pids())
     if as_json:
-        print_json([as_data(rank, by_pid) for rank in found])
+        print_json([as_data(rank, by_pid, sizes) for rank in found])
     else:
-        print_text([_as_lines(rank, by_pid) for rank in found])
+        print_text([_as_lines(rank, by_pid, sizes) for rank in found])
 
 
 def only_job() -> int:
@@ -51,9 +54,9 @@ def print_text(texts: List[List[str]]) -> None:
     print("\n\n".join("\n".join(map(printable, lines)) for lines in texts))
 
 
-def as_data(rank: ranks.Rank, by_pid: Dict[int, Stack]) -> Dict[str, object]:
+def as_data(rank: ranks.Rank, by_pid: Dict[int, Stack], sizes: _Sizes) -> Dict[str, object]:
     def now(pid: int) -> _Condition:
-        return condition(pid, by_pid.get(pid, ()), memory.of(pid))
+        return condition(pid, by_pid.get(pid, ()), sizes.get(pid))
 
     loaders = [
         {**each, "workers": [{**worker, **now(worker["pid"])} for worker in each["workers"]]}
@@ -79,10 +82,10 @@ def title(rank: ranks.Rank) -> str:
     return f"Process {rank.pid}{number}: {ranks.command(rank.pid)[:200]}"
 
 
-def _as_lines(rank: ranks.Rank, by_pid: Dict[int, Stack]) -> List[str]:
+def _as_lines(rank: ranks.Rank, by_pid: Dict[int, Stack], sizes: _Sizes) -> List[str]:
     folder, stack = f"{processes.PROC}/{rank.pid}/cwd", by_pid.get(rank.pid, ())
     lines = [title(rank)]
-    lines.append(f"  The main thread is {_activity(rank.pid)}{':' if stack else '.'}")
+    lines.append(f"  The main thread is {_activity(rank.pid, sizes)}{':' if stack else '.'}")
     lines += stacks.render(stack, 12, folder) or [_no_stack(rank.pid)]
     if not any(loader["on"] for loader in rank.loaders):
         lines.append("  It has no loader with workers now.")
@@ -92,7 +95,7 @@ def _as_lines(rank: ranks.Rank, by_pid: Dict[int, Stack]) -> List[str]:
         for worker in loader["workers"]:
             stack = by_pid.get(worker["pid"], ())
             first = shown.setdefault(stack, worker["id"]) if stack else worker["id"]
-            text = f"    Worker {worker['id']} (pid {worker['pid']}) is {_doing(worker)}"
+            text = f"    Worker {worker['id']} (pid {worker['pid']}) is {_doing(worker, sizes)}"
             if first != worker["id"]:
                 lines.append(f"{text}, where worker {first} is.")
             else:
@@ -111,10 +114,10 @@ def headline(loader: Loader) -> str:
     return f"{name} has waited {seconds:.1f} s{'' if batch is None else f' for batch {batch}'}."
 
 
-def _doing(worker: WorkerState) -> str:
+def _doing(worker: WorkerState, sizes: _Sizes) -> str:
     sample = "" if worker["sample"] is None else f" sample {worker['sample']} of"
     batch = "" if worker["batch"] is None else f"{sample} batch {worker['batch']}"
-    return f"{worker['state']}{batch}{_source(worker)}, {_activity(worker['pid'])}"
+    return f"{worker['state']}{batch}{_source(worker)}, {_activity(worker['pid'], sizes)}"
 
 
 def _source(worker: WorkerState) -> str:
@@ -124,10 +127,13 @@ def _source(worker: WorkerState) -> str:
     return f" ({Source(name, index, tuple(parts or ()))})"
 
 
-def _activity(pid: int) -> str:
-    state, size = processes.state(pid), memory.of(pid)
+def _activity(pid: int, sizes: _Sizes) -> str:
+    now = condition(pid, (), sizes.get(pid))
+    state, private, resident = now["system_state"], now["private_bytes"], now["memory_bytes"]
     text = "using the CPU" if state == "R" else stall.SYSTEM_STATES.get(state, "gone")
-    return text if size is None else f"{text}, with {memory.in_mib(size.private)} private"
+    if private is None or resident is None:
+        return text
+    return f"{text}, with {memory.in_mib(private)} private of {memory.in_mib(resident)}"
 
 
 def _no_stack(pid: int) -> str:

@@ -3,7 +3,6 @@
 import os
 import re
 from collections import defaultdict
-from statistics import mean
 from typing import TYPE_CHECKING, Dict, List, Tuple
 
 from .._base import processes
@@ -37,9 +36,16 @@ def facts(loader: Loader, seconds: float) -> Facts:
         main_computing=loader.main_computes / (loader.causes["main process"] or 1),
         cpu=_cpu(loader, workers) if loader.starved else Cpu(),
         hot_lines=hot_lines(without_bias(loader.samples)),
-        copied=mean([_copied(each) for each in workers] or [0]),
-        kept=mean([steady_growth(each.sizes) for each in workers] or [0]),
+        copied=_mean([_copied(each) for each in workers]),
+        kept=_mean([steady_growth(each.sizes) for each in workers]),
+        copied_in_all=_mean(
+            [each.memory.copied_since_fork(each.words.inherited) for each in workers if each.memory]
+        ),
     )
+
+
+def _mean(values: List[int]) -> float:
+    return sum(values) / (len(values) or 1)
 
 
 def _shares(counts: "typing.Counter[str]") -> Dict[str, float]:

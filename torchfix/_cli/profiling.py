@@ -30,7 +30,9 @@ def profile(pid: int, seconds: float, as_json: bool) -> None:
 
     signal.signal(signal.SIGINT, on_ctrl_c)
     found, by_pid = ranks.ask(pid)
-    data = [inspection.as_data(rank, by_pid) for rank in found]  # The job may end meanwhile.
+    # These come first, because the job may end meanwhile.
+    sizes = ranks.memory_of(rank.pid for rank in found if as_json)
+    data = [inspection.as_data(rank, by_pid, sizes) for rank in found]
     titles = [inspection.title(rank) for rank in found]
     folders = [os.path.realpath(f"{processes.PROC}/{rank.pid}/cwd") for rank in found]
     try:

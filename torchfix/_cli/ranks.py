@@ -3,17 +3,19 @@
 import json
 import os
 import re
+import threading
 from contextlib import suppress
 from functools import partial
 from typing import Dict, Iterable, List, NamedTuple, Optional, Tuple
 
-from .._base import processes, signals
+from .._base import clock, processes, signals
 from .._channel import requests, status
-from .._reports import dumps, loaders, log
+from .._reports import dumps, loaders, log, memory
 from .._reports.facts import Stack, Worker
 
 _ANSWER_FILE = re.compile(rf"/memfd:{requests.NAME}-(\d+)-(\d+) ")
 _PATIENCE = 0.4
+_FOR_MEMORY = 2.0  # Reading the size of a process with 100 GB takes about half of this.
 
 
 class CannotAsk(Exception):
@@ -27,12 +29,32 @@ class Rank(NamedTuple):
     number: Optional[int]
     loaders: List[loaders.Loader]
 
+    def pids(self) -> List[int]:
+        return [self.pid, *(worker["pid"] for each in self.loaders for worker in each["workers"])]
+
 
 def ask(pid: int) -> Tuple[List[Rank], Dict[int, Stack]]:
     """The ranks at and beneath this process, and by pid, their stacks and their workers'."""
     found = _find(pid)
     stacks = dumps.take([subject for each in found for subject in each.subjects()], _PATIENCE)
     return [each.result() for each in found], stacks
+
+
+def memory_of(pids: Iterable[int]) -> Dict[int, Optional[memory.Memory]]:
+    """Each is read by a thread of its own. A node's hundred workers would take seconds in turn, and
+    one that hangs on a mapped file of a network file system can hold its reader for ever."""
+    found: Dict[int, Optional[memory.Memory]] = {}
+
+    def read(pid: int) -> None:
+        found[pid] = memory.of(pid)
+
+    threads = [threading.Thread(target=read, args=[pid], daemon=True) for pid in pids]
+    for thread in threads:
+        thread.start()
+    deadline = clock.now() + _FOR_MEMORY
+    for thread in threads:
+        thread.join(max(0, deadline - clock.now()))
+    return dict(found)
 
 
 def check_system(command: str) -> None:

@@ -9,7 +9,6 @@ import os
 import random
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TYPE_CHECKING, Callable, Dict, FrozenSet, List, NamedTuple, Optional, Tuple
 
@@ -27,8 +26,8 @@ Cores = FrozenSet[int]
 _INTERVAL = 0.03  # the mean time from one look to the next one's notice
 _NOTICE = 0.007  # A worker's helper may need 5 ms to get the GIL, and so to read its notice.
 # A profiled job may slow by 3 %. These parts of its cores go to looks and to reading its memory,
-# which leaves as much again for our start and for the workers' answers.
-_FOR_LOOKS, _FOR_MEMORY = 0.01, 0.0025
+# which leaves room for our start and for the workers' answers, even on 2 cores.
+_FOR_LOOKS, _FOR_MEMORY = 0.006, 0.002
 _PROMPT = 0.0005  # A helper that has a core, and can get the GIL, takes its sample this soon.
 _STACK_BYTES = 1 << 16  # 100 frames, with room to spare
 BUSY = ("loading", "collating", "sending")
@@ -100,6 +99,7 @@ class Worker(Process):
         self.first_memory: Optional[Tuple[float, memory.Memory]] = None
         self.sizes: List[int] = []  # its anonymous bytes at each look
         self._slot, self._live_words = slot, live_words
+        self._has_busy_threads = False
         self._pipe: Optional[status.File] = None
         self._answers: Optional[int] = None  # how many it had given when the open question came
         self._asked_at, self._was_running, self._weight = 0.0, False, 0
@@ -114,10 +114,11 @@ class Worker(Process):
             self.sizes.append(processes.anonymous_bytes(self.pid))
         self.look(with_children=True)  # It may run a decoder as a subprocess.
 
-    def measure(self) -> None:
+    def note_memory(self, found: Optional[memory.Memory]) -> None:
         self.tried_at = clock.now()
-        found = memory.of(self.pid) if self._live_words.pid == self.pid else None
-        if found and not self._live_words.stop:
+        own, total = processes.cpu_ticks(self.pid, self.pid), processes.cpu_ticks(self.pid)
+        self._has_busy_threads = total - own > 2 + total / 4
+        if found and self._live_words.pid == self.pid and not self._live_words.stop:
             self.memory, self.measured_at = found, self.tried_at
             if self._live_words.put and not self.first_memory:
                 self.first_memory = self.measured_at, found
@@ -125,7 +126,8 @@ class Worker(Process):
     def give_notice(self) -> None:
         if self._pipe is None and self.words.pipe:
             self._pipe = ranks.open_pipe(self.pid, self.words.pipe)
-        if self._pipe and self._answers is None:
+        # After a notice, threads that compute would pass the GIL around so often as to slow down.
+        if self._pipe and self._answers is None and not self._has_busy_threads:
             ranks.send(self._pipe, requests.EXPECT_SAMPLE)
 
     def ask(self) -> None:
@@ -282,9 +284,9 @@ def watch(pids: List[int], seconds: float, goes_on: Callable[[float], bool]) -> 
     job = [Rank(pid) for pid in pids]
     cores = len({core for rank in job for core in rank.cores}) or 1
     _look(job, 0)
-    _measure_all(job, cores)
+    _measure(_workers(job))
     start = looked_at = measure_at = clock.now()
-    cost = 0.0
+    cost = 0.001  # of a look, in CPU seconds; a small job's at first
     while looked_at - start < seconds and goes_on(looked_at - start):
         # A steady beat could fall in step with the job's own. A large job is looked at less often.
         time.sleep(random.uniform(0.5, 1.5) * min(max(_INTERVAL, cost / _FOR_LOOKS / cores), 0.5))
@@ -295,15 +297,15 @@ def watch(pids: List[int], seconds: float, goes_on: Callable[[float], bool]) -> 
         interval, looked_at = clock.now() - looked_at, clock.now()
         _look(job, interval)
         # This is a running mean. Otherwise the look after a new worker's would always come late.
-        cost += (time.process_time() - before - cost) / 16
+        cost += (time.process_time() - before - cost) / 8
         if all(rank.has_ended for rank in job):
             break
         # Workers may go at any time, and their memory cannot be read afterwards.
         if looked_at >= measure_at and _workers(job):
             before = time.process_time()
-            min(_workers(job), key=lambda worker: worker.tried_at).measure()
+            _measure([min(_workers(job), key=lambda worker: worker.tried_at)])
             measure_at = looked_at + (time.process_time() - before) / _FOR_MEMORY / cores
-    _measure_all(job, cores)
+    _measure(_workers(job))
     return job
 
 
@@ -318,9 +320,10 @@ def _look(job: List[Rank], seconds: float) -> None:
             loader.note_wait(cause, rank, seconds, use)
 
 
-def _measure_all(job: List[Rank], cores: int) -> None:
-    with ThreadPoolExecutor(cores) as pool:  # A node's hundred workers would take seconds in turn.
-        list(pool.map(Worker.measure, _workers(job)))
+def _measure(workers: List[Worker]) -> None:
+    found = ranks.memory_of(worker.pid for worker in workers)
+    for worker in workers:
+        worker.note_memory(found.get(worker.pid))
 
 
 def _loaders(job: List[Rank]) -> List[Loader]:

@@ -130,10 +130,11 @@ class WorkerGroup:
             ours.clear()
             self.oom_kills = processes.oom_kills()
         status = ours.status(self._status_file.memory)
+        if self.config.method == "fork":
+            status.inherited = processes.anonymous_bytes(self.pid)
         where = f"in sending a task to DataLoader worker process {number}"
         sender = partial(Sender, self.config.layout, self.transfer, allowed, where)
-        inherited = processes.anonymous_bytes(self.pid) if self.config.method == "fork" else 0
-        worker = WorkerHandle(ours, status, self.supervisor_wakeup, sender, inherited)
+        worker = WorkerHandle(ours, status, self.supervisor_wakeup, sender)
         self.workers[number : number + 1] = [worker]
         return worker, theirs
 

@@ -39,14 +39,12 @@ class WorkerHandle:
         status: Status,
         supervisor: PipeWakeup,
         sender: Callable[[socket.socket], Sender],
-        inherited: int,
     ) -> None:
         self.number, self.status, self._supervisor = slot.number, status, supervisor
         self.slot: Optional[Slot] = slot
         self.process: Optional[BaseProcess] = None
         self.popen: Optional[stdlib.Popen] = None
         self.pid = 0  # until it has started
-        self.inherited = inherited  # the bytes that it shares with the main process at first
         self.is_terminated = False  # The program has called `Process.terminate()`.
         self.timeout: Optional[Loss] = None  # The caller wants it killed, as it is stuck.
         self.loss: Optional[Loss] = None  # It has died, and the iterator can go on.

@@ -146,12 +146,11 @@ def _private_memory(evidence: Evidence) -> List[str]:
         return ["  No other worker is left to measure. `torchfix-dataloader profile` shows growth."]
     private, copied = (sum(each) / len(each) for each in zip(*evidence.others))
     text = f"  Each other worker has about {memory.in_mib(private)} of private memory."
-    # Every forked worker copies some 10 MiB of Python's and torch's own objects.
-    if copied < max(private / 3, 32 << 20):
+    if copied < max(private / 3, memory.MANY_COPIES):
         return [text]
     return [
-        f"{text} Of that, {memory.in_mib(copied)} is copy-on-read: pages of the main process that "
-        f"were copied as the worker read the objects in them. {memory.CURE}"
+        f"{text} Of that, {memory.in_mib(copied)} is a copy of the main process's, likely by "
+        f"copy-on-read: reading a Python object copies its page. {memory.CURE}"
     ]
 
 

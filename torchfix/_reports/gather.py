@@ -49,8 +49,8 @@ def _memory_of_others(group: WorkerGroup, dead: WorkerHandle) -> List[Tuple[int,
     """The dead worker's memory has gone with it, but the others have done the same work. A few
     stand for all, because the error waits for this."""
     others = [each for each in group.live_workers() if each is not dead][:4]
-    found = ((memory.of(each.pid), memory.Memory(0, each.inherited, 0)) for each in others)
-    return [(now.private, now.copied_since(at_fork)) for now, at_fork in found if now]
+    found = ((memory.of(each.pid), each.status.inherited) for each in others)
+    return [(now.private, now.copied_since_fork(size)) for now, size in found if now]
 
 
 def stuck_workers(group: WorkerGroup, patience: float) -> List[Worker]:

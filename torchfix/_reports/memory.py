@@ -12,6 +12,7 @@ from typing import NamedTuple, Optional
 
 from .._base import processes
 
+MANY_COPIES = 32 << 20  # Every forked worker copies some 10 MiB of Python's and torch's objects.
 CURE = "Hold the dataset's large lists and dicts of Python objects in NumPy arrays or tensors."
 
 
@@ -27,6 +28,9 @@ class Memory(NamedTuple):
         the main process writes to it, but that is no fault of this process's."""
         turned_private = (self.private - before.private) - (self.anonymous - before.anonymous)
         return max(0, min(turned_private, (self.faults - before.faults) * mmap.PAGESIZE))
+
+    def copied_since_fork(self, inherited: int) -> int:
+        return self.copied_since(Memory(private=0, anonymous=inherited, faults=0))
 
 
 def of(pid: int) -> Optional[Memory]:
