@@ -131,9 +131,8 @@ def _activity(pid: int, sizes: _Sizes) -> str:
     now = condition(pid, (), sizes.get(pid))
     state, private, resident = now["system_state"], now["private_bytes"], now["memory_bytes"]
     text = "using the CPU" if state == "R" else stall.SYSTEM_STATES.get(state, "gone")
-    if private is None or resident is None:
-        return text
-    return f"{text}, with {memory.in_mib(private)} private of {memory.in_mib(resident)}"
+    part = "" if private is None else f"{memory.in_mib(private)} private of "
+    return text if resident is None else f"{text}, with {part}{memory.in_mib(resident)}"
 
 
 def _no_stack(pid: int) -> str:

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import textwrap
+from contextlib import suppress
 from typing import Dict, List, Optional, Tuple
 
 from .._base import processes
@@ -34,7 +35,7 @@ def profile(pid: int, seconds: float, as_json: bool) -> None:
     sizes = ranks.memory_of(rank.pid for rank in found if as_json)
     data = [inspection.as_data(rank, by_pid, sizes) for rank in found]
     titles = [inspection.title(rank) for rank in found]
-    folders = [os.path.realpath(f"{processes.PROC}/{rank.pid}/cwd") for rank in found]
+    folders = [_folder(rank.pid) for rank in found]
     try:
         job = sampling.watch([rank.pid for rank in found], seconds, goes_on)
     finally:
@@ -53,6 +54,13 @@ def profile(pid: int, seconds: float, as_json: bool) -> None:
         inspection.print_json(data)
     else:
         inspection.print_text(texts)
+
+
+def _folder(pid: int) -> str:
+    """Its working directory, from which the files in its stacks may be named."""
+    with suppress(OSError):
+        return os.readlink(f"{processes.PROC}/{pid}/cwd")
+    return os.curdir
 
 
 def _show_progress(text: str) -> None:

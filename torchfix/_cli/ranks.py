@@ -58,7 +58,7 @@ def memory_of(pids: Iterable[int]) -> Dict[int, Optional[memory.Memory]]:
 
 
 def check_system(command: str) -> None:
-    if "SigCgt" not in processes.details(os.getpid()):
+    if "Tgid" not in processes.details(os.getpid()):
         raise CannotAsk(f"{command} is not available here: it needs Linux's /proc.")
 
 

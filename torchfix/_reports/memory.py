@@ -41,8 +41,10 @@ def of(pid: int) -> Optional[Memory]:
         [int(size) << 10 for size in re.findall(rf"\n{name}: +(\d+)", text)]
         for name in ("Private_Dirty", "Anonymous")
     )
+    # gVisor calls every page private. Linux always shows some as shared, if only those of libc.
+    counts_sharing = re.search(r"\nShared_(Clean|Dirty): +[1-9]", text)
     # A process that exits meanwhile leaves the text cut short.
-    if not anonymous or not facts or not processes.anonymous_bytes(pid):
+    if not counts_sharing or not facts or not processes.anonymous_bytes(pid):
         return None
     return Memory(sum(map(min, dirty, anonymous)), sum(anonymous), int(facts[7]))
 
