@@ -2,7 +2,10 @@
 
 import faulthandler
 import tempfile
+import sys
 import threading
+import time
+import weakref
 
 from torchfix._base import frames
 from torchfix._reports import stacks
@@ -49,9 +52,7 @@ def test_of_over_a_hundred_threads_none_is_taken_for_the_oldest():
 
 
 def test_a_threads_own_dump_has_that_format_and_the_latest_counts():
-    code = compile(
-        "frames.dump(frames.of_thread(threading.get_ident()))", "d\xe9j\u0101.py", "eval"
-    )
+    code = compile("frames.dump(frames.snapshot(threading.get_ident()))", "d\xe9j\u0101.py", "eval")
     dump = eval(code, {"frames": frames, "threading": threading}).decode("ascii")
     assert stacks.parse(DUMP + dump)[-1] == ("déjā.py", 1, "<module>")
 
@@ -59,3 +60,27 @@ def test_a_threads_own_dump_has_that_format_and_the_latest_counts():
 def test_a_debugger_counts_only_while_it_has_stopped():
     assert stacks.in_debugger((("/lib/pdb.py", 1, "interaction"),))
     assert not stacks.in_debugger((("/lib/bdb.py", 1, "run"), ("train.py", 1, "interaction")))
+
+
+def test_taking_a_stack_never_keeps_a_functions_variables_after_its_return():
+    def works():
+        item = set()
+        for _ in range(200):
+            pass
+        return weakref.ref(item)
+
+    def samples():
+        for _ in range(3000):
+            frames.dump(frames.snapshot(main))
+            time.sleep(0)
+
+    main, interval, kept = threading.get_ident(), sys.getswitchinterval(), 0
+    sampler = threading.Thread(target=samples)
+    sys.setswitchinterval(1e-6)
+    try:
+        sampler.start()
+        while sampler.is_alive():
+            kept += works()() is not None
+    finally:
+        sys.setswitchinterval(interval)
+    assert not kept

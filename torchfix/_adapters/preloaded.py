@@ -10,7 +10,7 @@ import sys
 
 from .._channel import requests
 from .._worker import handlers, main  # noqa: F401
-from .torch import errors  # noqa: F401
+from .torch import errors, sources  # noqa: F401
 
 if "torch.multiprocessing.reductions" in sys.modules:
     from .torch import transfer  # noqa: F401

@@ -6,6 +6,8 @@ import signal
 import sys
 import traceback
 from functools import lru_cache
+from itertools import accumulate, chain, islice, repeat, takewhile
+from operator import attrgetter, methodcaller
 from types import CodeType, FrameType
 from typing import List, Optional, Tuple
 
@@ -32,11 +34,22 @@ def of_thread(thread: Optional[int]) -> List[Tuple[FrameType, int]]:
     return [] if frame is None else list(traceback.walk_stack(frame))
 
 
-def dump(stack: List[Tuple[FrameType, int]]) -> bytes:
-    """One thread's stack, as faulthandler writes it. That stops at the newest 100 threads."""
+def snapshot(thread: Optional[int]) -> List[Tuple[CodeType, int]]:
+    """The code and line of each frame of another thread, innermost first.
+
+    If that thread got the GIL while we held one of its frames, that function could return and yet
+    keep its variables: a file that it has written would not be closed in time. So the walk is made
+    of iterators that are written in C, which run with no bytecode, and so no switch, in between.
+    """
+    innermost = islice(map(methodcaller("get", thread), iter(sys._current_frames, None)), 1)
+    outwards = accumulate(chain(innermost, repeat("f_back")), getattr)
+    return list(map(attrgetter("f_code", "f_lineno"), takewhile(bool, outwards)))
+
+
+def dump(stack: List[Tuple[CodeType, int]]) -> bytes:
+    """A snapshot, as faulthandler would write it. That stops at the newest 100 threads."""
     lines = ["Stack (most recent call first):\n"]
-    for frame, line in stack[:100]:
-        code = frame.f_code
+    for code, line in stack[:100]:
         lines.append(f'  File "{code.co_filename}", line {line or 0} in {code.co_name}\n')
     return "".join(lines).encode("ascii", "backslashreplace")
 

@@ -183,7 +183,7 @@ def on_dataset_error(kind: str, origin: str, traceback: str, keys: EventKeys) ->
 
 def on_inspect(groups: Sequence[WorkerGroup]) -> None:
     """The answer is the main thread's stack, and then one line of JSON."""
-    text = frames.dump(frames.of_thread(main_thread().ident))
+    text = frames.dump(frames.snapshot(main_thread().ident))
     with suppress(Exception):  # An index may have a `__repr__` of its own.
         facts = {"rank": log.rank(), "loaders": loaders.describe_all(groups)}
         text += json.dumps(facts).encode() + b"\n"

@@ -64,7 +64,7 @@ def _serve(
                 break
             if control.ASK_STACK in asked:
                 with suppress(OSError):  # /dev/shm may be full.
-                    link.slot.write_dump(stack or frames.dump(frames.of_thread(main)))
+                    link.slot.write_dump(stack or frames.dump(frames.snapshot(main)))
                 words.dumps += 1
             if control.ASK_UNWIND in asked:
                 handlers.nudge(main)
@@ -83,7 +83,7 @@ def _sample(pipe: connection.Connection, main: int) -> bytes:
     poll = system.poller(pipe)
     _swap_switch_interval(_USUAL_SWITCH, _QUICK_SWITCH)
     is_asked = poll(0.05)  # `profile` may have been killed meanwhile.
-    stack, now = frames.of_thread(main), clock.now()  # That thread soon takes the GIL back.
+    stack, now = frames.snapshot(main), clock.now()  # That thread soon takes the GIL back.
     _swap_switch_interval(_QUICK_SWITCH, _USUAL_SWITCH)
     if is_asked:
         os.read(pipe.fileno(), 4096)
