@@ -99,7 +99,7 @@ def test_a_death_and_its_replacement():
 
 
 @fix("stall_report")
-@job(TORCHFIX_STALL_SECONDS="0.3", TORCHFIX_GRACE_SECONDS="0.1", **LOGGED)
+@job(TORCHFIX_STALL_SECONDS="0.3", TORCHFIX_GRACE_SECONDS="0.1", start_method="fork", **LOGGED)
 @pytest.mark.parametrize(
     "retries, names", [("0", "stall timeout cut_short"), ("1", "worker_kill timeout")]
 )
@@ -117,13 +117,12 @@ def test_a_hang(retries, names):
         next(batches)
     del batches
     for name in names.split():
-        keys, message = logged(name)
-        # A new worker that is spawned can time out before it has a sample.
-        assert (keys == WHERE and NAMED in message) or (name, retries, keys[0]) == (
-            "timeout",
-            "1",
-            1,
-        )
+        # On a busy machine, the start can stall too.
+        until(lambda name=name: any(each["event"] == name and is_named(each) for each in events()))
+
+
+def is_named(event):
+    return [event.get(key) for key in KEYS] == WHERE and NAMED in event["message"]
 
 
 @fix("dead_worker")

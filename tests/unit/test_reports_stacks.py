@@ -1,8 +1,8 @@
 """Reading what faulthandler writes."""
 
 import faulthandler
-import tempfile
 import sys
+import tempfile
 import threading
 import time
 import weakref
