@@ -36,6 +36,16 @@ class Jpegs(Samples):
             return torch.from_numpy(numpy.array(image.crop((0, 0, 64, 64))))
 
 
+class EvenJpegs(Jpegs):
+    """Each sample takes 20 ms of CPU time, however the host's speed changes between two runs."""
+
+    def __getitem__(self, index):
+        end = time.thread_time() + 0.02
+        while time.thread_time() < end:
+            sample = super().__getitem__(index)
+        return sample
+
+
 def reads_from_the_network(index):
     time.sleep(0.01)
 
@@ -76,6 +86,7 @@ class Notes(Samples):
 
 JOBS = {
     "jpeg": lambda drafted=False: (Jpegs(drafted), {}),
+    "even": lambda: (EvenJpegs(is_drafted=True), {"batch_size": 2}),
     "storage": lambda: (Samples(10**6, reads_from_the_network), {}),
     "collate": lambda name="pads_in_python": (Samples(10**6), {"collate_fn": globals()[name]}),
     "short": lambda: (Samples(32), {}),
@@ -122,19 +133,21 @@ def test_jpeg_decoding(measure):
     assert hot["file"] == __file__ and hot["calls"] == "load in PIL/ImageFile.py"
     assert before["advice"][0].startswith("Give the job more cores")
     assert before["advice"][1].startswith(f"Speed up line {hot['line']}")
-    assert gain(before, measure("jpeg", True)) > 1.3 > gain(before, measure("jpeg", num_workers=4))
+    assert gain(before, measure("jpeg", True)) > 1.3
 
 
 def test_too_few_workers(measure):
-    before = measure("jpeg", num_workers=1)
+    before = measure("even", num_workers=1)
     assert before["bound_by"] == "cpu" and workers_advised(before) == 2
-    assert gain(before, measure("jpeg", num_workers=2)) > 1.3
+    after = measure("even", num_workers=2)
+    assert gain(before, after) > 1.6 and "not more workers" in after["advice"][0]
+    assert gain(after, measure("even", num_workers=4)) < 1.2
 
 
 def test_too_few_cores(measure):
-    before = measure("jpeg", cores=1)
+    before = measure("even", cores=1)
     assert re.match("Give the job more cores.* of 1 that .* The machine has", before["advice"][0])
-    assert gain(before, measure("jpeg", cores=2)) > 1.3
+    assert gain(before, measure("even", cores=2)) > 1.6
 
 
 def test_slow_storage(measure):

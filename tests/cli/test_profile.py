@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -117,6 +118,22 @@ def test_many_short_epochs_are_one_loader(launch, function, args):
     found = only_loader(job, 2)
     assert found["waiting_share"] > 0.5 and "persistent_workers=True" in found["advice"][0]
     assert not job.stderr and job.status is None
+
+
+def train_and_validate():
+    sources = loader(Samples(12, reads_slowly)), loader(Samples(4, reads_slowly), num_workers=1)
+    for source in itertools.cycle(sources):
+        list(source)
+        say("ready")
+
+
+@pytest.mark.once
+def test_loaders_that_take_turns_are_told_apart(launch):
+    job = running(launch, train_and_validate, start_method="fork")
+    text = run_command("profile", job.pid, "--seconds", 2).stdout
+    found = re.findall(r"waits for the loader of Samples \(id (\d)\) (\d+) %", text)
+    assert [number for number, _ in found] == ["0", "1"]
+    assert 60 < sum(int(share) for _, share in found) < 110
 
 
 def slow_sampler():

@@ -49,7 +49,10 @@ def profile(pid: int, seconds: float, as_json: bool) -> None:
         if not seen:
             lines.append("  No loader with workers ran in it while it was watched.")
         lines += [f"  {inspection.headline(each)}" for each in stock]
-        texts.append(lines + [line for each in seen for line in ["", *_as_lines(each, folder)]])
+        for each in seen:
+            lines += ["", *_as_lines(each, folder, has_others=len(seen) > 1)]
+        if seen or stock or not any(other.loaders for other in job):  # A launcher has no loader.
+            texts.append(lines)
     if as_json:
         inspection.print_json(data)
     else:
@@ -92,11 +95,13 @@ def _as_data(seen: Tuple[sampling.Loader, Facts]) -> Dict[str, object]:
     }
 
 
-def _as_lines(seen: Tuple[sampling.Loader, Facts], folder: str) -> List[str]:
+def _as_lines(seen: Tuple[sampling.Loader, Facts], folder: str, has_others: bool) -> List[str]:
     loader, facts = seen
     rate, workers = facts.batches / (facts.seconds or 1), facts.workers
+    # After `random_split`, the loaders for training and for validation are both of a Subset.
+    number = f" (id {loader.header.loader})" if has_others else ""
     lines = [
-        advice.verdict(facts, loader.header.kind_and_dataset()[1]),
+        advice.verdict(facts, loader.header.kind_and_dataset()[1] + number),
         f"  {rate:,.1f} batches a second over {facts.seconds:.1f} s. The time of its "
         f"{'worker' if workers == 1 else f'{workers} workers'}:",
     ]
