@@ -45,6 +45,10 @@ class Facts(NamedTuple):
     copied_in_all: float = 0  # as `copied`, but since its start
 
     @property
+    def batches_per_second(self) -> float:
+        return self.batches / (self.seconds or 1)
+
+    @property
     def cause(self) -> Optional[str]:
         is_slow = self.waiting >= KEEPS_UP
         return max(self.causes, key=self.causes.__getitem__, default="") if is_slow else None

@@ -94,7 +94,7 @@ def _run(argv: List[str]) -> int:
 
 
 def _ask(args: argparse.Namespace) -> int:
-    from . import inspection, profiling, ranks
+    from . import inspection, ranks
 
     seconds = settings.parse_seconds(getattr(args, "seconds", "1"))
     if not seconds:
@@ -108,6 +108,8 @@ def _ask(args: argparse.Namespace) -> int:
         if args.command == "inspect":
             inspection.inspect(pid, args.json)
         else:
+            from . import profiling
+
             profiling.profile(pid, seconds, args.json)
     except ranks.CannotAsk as error:
         return _fail(str(error))

@@ -33,7 +33,7 @@ def profile(pid: int, seconds: float, as_json: bool) -> None:
     found, by_pid = ranks.ask(pid)
     # These come first, because the job may end meanwhile.
     sizes = ranks.memory_of(rank.pid for rank in found if as_json)
-    data = [inspection.as_data(rank, by_pid, sizes) for rank in found]
+    data = [inspection.as_data(rank._replace(loaders=[]), by_pid, sizes) for rank in found]
     titles = [inspection.title(rank) for rank in found]
     folders = [_folder(rank.pid) for rank in found]
     try:
@@ -86,7 +86,7 @@ def _as_data(seen: Tuple[sampling.Loader, Facts]) -> Dict[str, object]:
         "verdict": advice.verdict(facts, loader.header.kind_and_dataset()[1]),
         "waiting_share": round(facts.waiting, 3),
         "bound_by": advice.bound_by(facts),
-        "batches_per_second": round(facts.batches / (facts.seconds or 1), 3),
+        "batches_per_second": round(facts.batches_per_second, 3),
         "worker_time": {name: round(share, 3) for name, share in _worker_time(facts).items()},
         "computing_share": facts.computing and round(facts.computing, 3),
         "hot_lines": facts.hot_lines,
@@ -97,7 +97,7 @@ def _as_data(seen: Tuple[sampling.Loader, Facts]) -> Dict[str, object]:
 
 def _as_lines(seen: Tuple[sampling.Loader, Facts], folder: str, has_others: bool) -> List[str]:
     loader, facts = seen
-    rate, workers = facts.batches / (facts.seconds or 1), facts.workers
+    rate, workers = facts.batches_per_second, facts.workers
     # After `random_split`, the loaders for training and for validation are both of a Subset.
     number = f" (id {loader.header.loader})" if has_others else ""
     lines = [

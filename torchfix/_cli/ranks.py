@@ -117,7 +117,8 @@ def _open_all(pids: Iterable[int]) -> Tuple[List["_Process"], List[str]]:
         except (OSError, LookupError):  # It has just ended, or is not ours.
             pass
     workers = {words.pid for each in found for _, rows in each.groups for _, words in rows}
-    return [each for each in found if each.pid not in {*workers, os.getpid()}], obstacles
+    left_out = {*workers, os.getpid()}
+    return [each for each in found if each.pid not in left_out], obstacles
 
 
 def _owner(pid: int) -> int:

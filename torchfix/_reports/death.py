@@ -106,7 +106,7 @@ def _cause(death: Death, worker: Worker, evidence: Evidence) -> List[str]:
     if death.order == status.TERMINATE:
         return ["  Its Process was terminated."]
     if signum in signals.existing("SIGKILL"):
-        return [_killer(*evidence.oom_kills), *_private_memory(evidence)]
+        return [_killer(evidence), *_private_memory(evidence)]
     if signum in signals.existing("SIGBUS"):
         return [_shared_memory(evidence.shared_memory, evidence.batches_need_mount), *crash]
     if crash:
@@ -127,10 +127,11 @@ def _cause(death: Death, worker: Worker, evidence: Evidence) -> List[str]:
     return []
 
 
-def _killer(before: Optional[int], now: Optional[int]) -> str:
+def _killer(evidence: Evidence) -> str:
+    before, now = evidence.oom_kills
     if before is None or now is None:
         return "  The cgroup's out-of-memory count cannot be read here. `dmesg` may tell the cause."
-    if now > before:
+    if evidence.has_oom_kill:
         return (
             f"  Likely cause: out of memory. The cgroup's out-of-memory count rose from {before} "
             f"to {now}. Batches in shared memory count against its limit, so a larger /dev/shm "

@@ -58,13 +58,17 @@ def on_sigterm(group: WorkerGroup) -> None:
 def on_timeout(group: WorkerGroup, error: BaseException, waited: float) -> None:
     text, keys = _explain_timeout(group, str(error))
     error.args = (text,)
-    log.emit("timeout", text, seconds=round(waited, 1), **keys)
+    _log_timeout(text, waited, keys)
 
 
 def on_last_try(group: WorkerGroup, error: BaseException, waited: float) -> None:
     """A batch has timed out in each of its tries, and the latest worker has been killed for it."""
     keys = next((worker.timeout.keys for worker in group.workers if worker.timeout), {})
-    log.emit("timeout", str(error), seconds=round(waited, 1), **keys)
+    _log_timeout(str(error), waited, keys)
+
+
+def _log_timeout(text: str, waited: float, keys: EventKeys) -> None:
+    log.emit("timeout", text, seconds=round(waited, 1), **keys)
 
 
 def timeout_text(group: WorkerGroup, seconds: float) -> str:
@@ -95,7 +99,7 @@ def sigterm_error(group: WorkerGroup, waited: float) -> RuntimeError:
         "program time to save; the iterator can go on.",
         "TORCHFIX_GRACE_SECONDS",
     )
-    log.emit("timeout", text, seconds=round(waited, 1), **keys)
+    _log_timeout(text, waited, keys)
     return RuntimeError(text)
 
 

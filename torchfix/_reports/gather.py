@@ -98,8 +98,8 @@ def dump_of(handle: WorkerHandle) -> str:
 
 def stack_of(thread: Optional[int]) -> Stack:
     """The stack of a thread of this process."""
-    outermost_first = frames.of_thread(thread)[::-1]
-    stack = ((f.f_code.co_filename, line, f.f_code.co_name) for f, line in outermost_first)
+    outermost_first = frames.snapshot(thread)[::-1]
+    stack = ((code.co_filename, line, code.co_name) for code, line in outermost_first)
     return tuple(entry for entry in stack if not frames.is_ours(entry[0]))
 
 
