@@ -40,6 +40,7 @@ import torchfix
 from torchfix._caller import launch as launching
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader, say
+from torchfix._worker import helper
 
 SPAWNING = [
     pytest.param("spawn", marks=pytest.mark.once),
@@ -109,6 +110,18 @@ def test_the_main_process_holds_only_so_many_pickles(megabytes, most):
 def test_a_time_out_does_not_count_the_start_of_a_large_dataset():
     dataset = heavy(Call(time.sleep, 3), 1, 220)  # A socket can hold that much.
     say(indices(loader(dataset, num_workers=1, timeout=2)))
+
+
+def delay_the_helper():
+    serve = helper._serve
+    helper._serve = lambda *args: (time.sleep(5), serve(*args))
+
+
+@posix("/proc")
+@job(LONG, start_method=PICKLING)  # and so nothing on stderr
+@pytest.mark.once
+def test_a_worker_that_waits_for_our_thread_to_begin_is_no_deadlock():
+    assert indices(loader(heavy(Call(delay_the_helper), 1, 220), num_workers=1)) == [0]
 
 
 @posix("a pipe that holds 64 KB")

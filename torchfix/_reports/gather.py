@@ -78,7 +78,13 @@ def stuck_workers(group: WorkerGroup, patience: float) -> List[Worker]:
 def has_deadlock(group: WorkerGroup) -> bool:
     """Whether a worker is certain to wait for ever."""
     busy = (each for each in group.live_workers() if each.status.state != status.IDLE)
-    return any(locks.is_surely_deadlocked(each.pid, each.status.helper) for each in busy)
+    # A spawned worker waits on a lock for its helper to begin, and that is not among the threads
+    # that we look at. On a busy machine, that moment would pass for a deadlock.
+    return any(
+        locks.is_surely_deadlocked(each.pid, each.status.helper)
+        and each.status.state != status.GUARDED
+        for each in busy
+    )
 
 
 def busy_stacks(handles: Sequence[WorkerHandle], patience: float) -> Dict[int, Stack]:
