@@ -1,6 +1,7 @@
 """Read compat_matrix.yaml, record results in it, and write every generated file."""
 
 import json
+import re
 import sys
 from pathlib import Path
 from typing import Any, Dict, Tuple
@@ -51,16 +52,12 @@ def layout_of(matrix: Dict[str, Any], row: str) -> str:
 def derived() -> Dict[Path, str]:
     """Each generated file, with the text that it should have."""
     matrix, page = load(), ROOT / "docs" / "compatibility.md"
-    patches = ROOT / "docs" / "patches.md"
     layouts = "".join(f'    "{n}": ("{a}", "{b}"),\n' for n, (a, b) in matrix["layouts"].items())
-    module = (
-        '"""Generated from compat_matrix.yaml by `./dev generate`: loading YAML takes 40 ms."""\n'
-        f"\nLAYOUTS = {{\n{layouts}}}\n"
-    )
+    module = ROOT / "torchfix" / "_adapters" / "__init__.py"
+    source = module.read_text(encoding="utf-8")
     return {
-        ROOT / "torchfix" / "_base" / "matrix.py": module,
+        module: re.sub(r"(?s)(?<=\nLAYOUTS = \{\n).*?(?=\})", layouts, source),
         page: pages.with_generated(page, _table(matrix)),
-        patches: pages.with_generated(patches, pages.patches()),
     }
 
 

@@ -1,4 +1,7 @@
-"""What `torchfix.status()` returns."""
+"""What `torchfix.status()` returns. Runs on any thread of the program's.
+
+It must not load the fixes in a program that has run no loader, so it looks at `sys.modules` first.
+"""
 
 import sys
 from typing import TYPE_CHECKING, Dict, List, Optional, Tuple, Union
@@ -9,7 +12,7 @@ from ._base.protocols import TypedDict
 from ._patching import VERSION, gate
 
 if TYPE_CHECKING:
-    from ._reports.loaders import Loader, Totals
+    from ._reports.gather import Loader, LoaderTotals
 
 
 class Switch(TypedDict):
@@ -29,7 +32,7 @@ class Status(TypedDict):
     fixes: Dict[str, Switch]
     settings: Dict[str, Union[float, str, None]]
     loaders: List["Loader"]
-    totals: List["Totals"]
+    totals: List["LoaderTotals"]
 
 
 def collect() -> Status:
@@ -62,17 +65,17 @@ def collect() -> Status:
     }
 
 
-def _loaders() -> Tuple[List["Loader"], List["Totals"]]:
-    if f"{__package__}._reports.loaders" not in sys.modules:
+def _loaders() -> Tuple[List["Loader"], List["LoaderTotals"]]:
+    if f"{__package__}._reports.gather" not in sys.modules:
         return [], []
-    from ._reports import loaders
+    from ._reports import gather
 
     if not _patching.has_run_loader():
-        return loaders.describe_all([]), []
-    from ._caller import registry
+        return gather.all_loaders([]), []
+    from ._caller import stopping
 
-    registry.forget_inherited()
-    return loaders.describe_all(registry.groups()), loaders.all_totals()
+    stopping.forget_inherited()
+    return gather.all_loaders(stopping.groups()), gather.loaders_totals()
 
 
 def _framework(name: str) -> Framework:
@@ -99,13 +102,13 @@ def _framework(name: str) -> Framework:
 
 def _obstacle(fix: str) -> Optional[str]:
     """What this system lacks for a fix that is otherwise on."""
-    from ._channel import files
-    from ._worker import file_positions, garbage
+    from ._base import files
+    from ._worker import inherited
 
     if fix == "inherited_garbage":
-        return garbage.obstacle()
+        return inherited.garbage_obstacle()
     if fix == "file_positions":
-        return file_positions.obstacle()
+        return inherited.files_obstacle()
     if fix != "shared_memory":
         return None
     layouts = [each.layout for each in gate.targets.values() if each.layout and not each.problem]

@@ -40,12 +40,12 @@ from support import (
 )
 
 import torchfix
-from torchfix._base import deferral, processes
+from torchfix._base import processes
 from torchfix._doctor import parts
 from torchfix._doctor.harness import KILL
 from torchfix._doctor.parts import Samples, index_of, loader, say
-from torchfix._worker import handlers
-from torchfix._worker import main as worker_main
+from torchfix._group import deferral
+from torchfix._worker import handlers, main
 
 FOLDERS = tuple(os.path.dirname(module.__file__) for module in (torchfix, torch.utils.data))
 
@@ -160,7 +160,7 @@ def test_sigint_at_each_line_in_turn(phase, options, line_step):
 @pytest.mark.parametrize("name", ["SIGINT", "SIGHUP", pytest.param("SIGTERM", marks=fix("worker"))])
 def test_a_handled_signal_to_the_job_at_each_line_of_a_workers_start(name):
     pid, signum, done = os.getpid(), int(getattr(signal, name)), set()
-    files = worker_main.__file__, handlers.__file__  # With more, Python 3.6 warns of a full socket.
+    files = main.__file__, handlers.__file__  # With more, Python 3.6 warns of a full socket.
     killpg = ctypes.CDLL(None).killpg  # A worker takes what `os.killpg` sends for its own.
     signal.signal(signum, lambda *_: None)
 
@@ -210,7 +210,7 @@ def test_a_second_signal_at_each_line_that_holds_back_the_first(has_sigurg):
     batches = None
     batches = iter(loader(Samples(), batch_sampler=sampler()))
     assert indices(batches) == [0] * 100
-    time.sleep(2 * deferral.PATIENCE)  # a timer that was left running would now send a SIGINT
+    time.sleep(2 * deferral.MAX_DELAY)  # a timer that was left running would now send a SIGINT
     assert sorted(handled) == sorted(sent)
     assert len(done) > 10 and sent[-1] == signal.SIGUSR1
 

@@ -488,7 +488,7 @@ def test_a_loop_that_skips_errors_ends_even_then():
         assert seen == [0, 2, 4, 6, 8, 10] and len(errors) == 2 + 6
     else:  # The other worker takes over, as on stock.
         assert seen == sorted(seen) and {0, 2, 4, 10, 11} <= {*seen} and len(errors) == 3
-        assert "the batches that it owes are lost" in errors[-1]
+        assert "the batches that it had yet to send are lost" in errors[-1]
 
 
 def raises(index):

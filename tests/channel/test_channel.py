@@ -45,7 +45,7 @@ def of(function, size, **options):
 
 
 def is_reading(batches):
-    return batches._torchfix.places._results._current
+    return batches._torchfix.replacer._inbox._current
 
 
 def is_writing(worker):

@@ -20,7 +20,7 @@ from support import (
     results,
 )
 
-from torchfix._channel import room
+from torchfix._channel import segments
 from torchfix._doctor import experiments
 from torchfix._doctor.parts import Samples, loader
 
@@ -173,7 +173,7 @@ def count_maps():
 @job(start_method="fork")
 @pytest.mark.parametrize("as_arrays", [False, True])
 def test_a_quarter_of_the_memory_maps_stays_free(as_arrays):
-    room._most_maps = lambda: 1600  # The real limit is the whole machine's.
+    segments._most_maps = lambda: 1600  # The real limit is the whole machine's.
     dataset = Calls(1600, lambda index: number(index).numpy() if as_arrays else number(index))
     kept = [each for batch in loader(dataset, batch_size=10, collate_fn=list) for each in batch]
     assert [each[-1] for each in kept] == [*range(1600)] and 1000 <= count_maps() <= 1200

@@ -23,7 +23,7 @@ from support import (
 import torchfix
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader
-from torchfix._patching import patches
+from torchfix._patching import table
 
 CHECK = """
 from torch.utils.data import DataLoader
@@ -64,7 +64,7 @@ def test_without_torch_it_loads_next_to_nothing(execute):
     )
     job = execute(sys.executable, "-S", "-c", code)
     job.finish()
-    assert job.said("new") == ["torchfix torchfix._patching torchfix._patching.imports"]
+    assert job.said("new") == ["torchfix torchfix._patching"]
     assert job.said("why") == ["torch is not imported yet"]
 
 
@@ -74,7 +74,7 @@ def test_disable_undoes_every_patch_and_running_iterators_finish_as_they_began()
     stock_class = dict(vars(ITERATOR))
     torchfix.enable()
     batches = iter(loader(Samples(12)))
-    seen, applied = take(batches, 2), list(patches.applied)
+    seen, applied = take(batches, 2), list(table.applied)
     torchfix.disable()
     torchfix.disable()
     assert not any(vars(site.owner).get(site.name) is ours for _, site, ours in applied)
@@ -88,7 +88,7 @@ def test_disable_undoes_every_patch_and_running_iterators_finish_as_they_began()
     torchfix.enable()
     torchfix.enable()
     assert indices(stock) == indices(loader(Samples(4))) == [0, 1, 2, 3]
-    assert [row for row, _, _ in patches.applied] == [row for row, _, _ in applied]
+    assert [row for row, _, _ in table.applied] == [row for row, _, _ in applied]
 
 
 @persistent

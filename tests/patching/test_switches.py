@@ -86,7 +86,7 @@ def stall_report():
     with pytest.raises(RuntimeError, match="timed out") as caught:
         next(batches)
     allow()
-    return "owes batch" in str(caught.value)
+    return "has not delivered batch" in str(caught.value)
 
 
 def dead_worker():

@@ -10,7 +10,7 @@ import torchfix
 from torchfix._base import stdlib
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader
-from torchfix._patching import patches, table
+from torchfix._patching import table
 
 
 def namespaces():
@@ -43,7 +43,7 @@ def listed(when):
 
 
 def test_each_row_names_code_that_exists():
-    assert all(callable(patches.maker(row)) for row in table.ROWS)
+    assert all(callable(table.maker(row)) for row in table.ROWS)
 
 
 @job(start_method="fork")
@@ -54,8 +54,8 @@ def test_in_the_main_process():
     before = namespaces()
     torchfix.enable()
     list(loader(Samples(2), pin_memory=True))
-    assert changed(before) == {(site.owner, site.name) for _, site, _ in patches.applied}
-    assert {row.when for row, _, _ in patches.applied} == {table.IMPORT, table.LOAD, table.EACH}
+    assert changed(before) == {(site.owner, site.name) for _, site, _ in table.applied}
+    assert {row.when for row, _, _ in table.applied} == {table.IMPORT, table.LOAD, table.EACH}
     torchfix.disable()
     assert changed(before) == set()
 

@@ -30,8 +30,8 @@ from support import (
 from torch.utils.data.dataset import Subset
 
 import torchfix
-from torchfix._base import processes, signals, system
-from torchfix._channel import files, requests
+from torchfix._base import files, processes, signals, system
+from torchfix._channel import requests
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader, say
 

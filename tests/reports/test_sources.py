@@ -203,4 +203,4 @@ class Counted(list):
 @pytest.mark.parametrize("inner", [Shifted([Leaf(9)]), Subset(Leaf(9), Counted(range(9)))])
 def test_it_stops_at_the_programs_own_code(inner):
     data = Subset(inner, [5])
-    assert str(sources.locator(data, is_workers_own=False)(0)) == f"{type(inner).__name__}[5]"
+    assert sources.locator(data, is_workers_own=False)(0)[:2] == (type(inner).__name__, 5)

@@ -19,7 +19,7 @@ from support import CUT_SHORT, allow, fix, gated, indices, job, linux, results, 
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader, say
 from torchfix._reports import gather
-from torchfix._supervisor import stall_clock
+from torchfix._supervisor import supervisor
 
 SOON = {"TORCHFIX_STALL_SECONDS": "0.4"}
 LOCK = threading.Lock()
@@ -42,7 +42,7 @@ def test_a_lock_held_across_fork_is_named_with_its_cure(launch):
     job.until(lambda: "Workers 0-5 are asleep" in job.stderr, "report of all workers together")
     text = job.stderr
     assert "torchfix: rank 3: DataLoader has waited" in text
-    assert "owes batch 0, of sample indices [0, 1]. It is loading sample 0" in text
+    assert "has not delivered batch 0, of sample indices [0, 1]. It is loading sample 0" in text
     assert any(f"Worker 0 (pid {pid})" in text for pid in job.workers)
     assert "in needs_lock\n      with LOCK:" in text
     assert "TORCHFIX_START_METHOD=spawn" in text
@@ -129,7 +129,7 @@ def hands_work_to_own_thread(index):
 
 
 def fork_with_all_held(work, timeout=0):
-    stall_clock._DEADLOCK_CHECK = float(os.environ.get("CHECK", stall_clock._DEADLOCK_CHECK))
+    supervisor._DEADLOCK_CHECK = float(os.environ.get("CHECK", supervisor._DEADLOCK_CHECK))
     parts.warnings.simplefilter("ignore", DeprecationWarning)
     SHARED.update(pool=ThreadPoolExecutor(1), lock=multiprocessing.Lock())
     for each in (needs_native_lock, needs_pool_of_main, waits_for_other_process):

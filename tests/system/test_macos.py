@@ -31,9 +31,8 @@ from support import (
 
 import torchfix
 from torchfix._base import clock, processes
-from torchfix._base.layout import Layout
-from torchfix._base.transfer import Transfer
-from torchfix._channel.sender import Sender
+from torchfix._channel.transport import Sender
+from torchfix._contract import Transfer
 from torchfix._doctor import harness, parts
 from torchfix._doctor.parts import Samples, loader
 
@@ -53,12 +52,13 @@ from torchfix._base import processes, signals, system
 sys.platform = "linux"
 processes.PROC = system.PROC = system.SHARED_MEMORY = "/nonexistent"
 system.SCRATCH = system.SCRATCH.replace("/dev/shm", "/nonexistent")
-from torchfix._channel import control, files, framing, writing
-from torchfix._patching import patches
+from torchfix._base import files
+from torchfix._channel import status, transport
+from torchfix._patching import table
 darwin = type(sys)("sys")
 vars(darwin).update(vars(sys), platform="darwin")
-control.sys = files.sys = writing.sys = patches.sys = darwin
-framing.HAS_DESCRIPTORS, framing._BUFFER = False, 4096
+status.sys = files.sys = transport.sys = table.sys = darwin
+transport.HAS_DESCRIPTORS, transport._BUFFER = False, 4096
 signals.ASYNCHRONOUS -= {32, 33}  # glibc keeps these.
 """
 
@@ -162,8 +162,8 @@ def test_a_socket_that_is_not_connected_means_that_the_receiver_has_gone():
     with socket.socket(socket.AF_UNIX) as end:
         with pytest.raises(OSError, match="not connected"):
             end.send(b"x")
-        sender, has_survived = Sender(Layout(), Transfer(), 2, "in a test", end), threading.Event()
-        sender.send(sender.pack((0, "batch")))
+        sender, has_survived = Sender(Transfer(), 2, "in a test", end), threading.Event()
+        sender.send(sender.pack(0, "batch"))
         sender._later(has_survived.set)
         assert has_survived.wait(PROMPT) and sender.close(30)
 

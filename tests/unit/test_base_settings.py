@@ -7,7 +7,7 @@ import pytest
 
 import torchfix
 from torchfix._base import settings
-from torchfix._base.config import Fixes
+from torchfix._contract import Fixes
 
 
 def test_each_name_of_a_fix_has_a_field():

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from torchfix._base import processes, system
-from torchfix._base.wakeup import PipeWakeup
+from torchfix._base import system
+from torchfix._base.system import PipeWakeup
 
 
 @pytest.mark.parametrize("module", ["posix", "windows"])
@@ -24,7 +24,7 @@ def test_each_platform_defines_the_whole_interface(module):
 
     sources = (path.read_text("utf-8") for path in Path(system.__file__).parents[1].rglob("*.py"))
     used = {name for source in sources for name in re.findall(r"(?<!`)\bsystem\.(\w+)", source)}
-    assert len(used) > 10 and used <= defined(module)
+    assert len(used) > 10 and used - {"readable", "LockWakeup", "PipeWakeup"} <= defined(module)
 
 
 def test_one_wait_takes_many_sockets_and_a_pipe():
@@ -32,19 +32,19 @@ def test_one_wait_takes_many_sockets_and_a_pipe():
         pairs = [[*map(stack.enter_context, system.socket_pair())] for _ in range(100)]
         reader, writer = map(stack.enter_context, multiprocessing.Pipe(duplex=False))
         sources = [reader, *(near for near, _ in pairs)]
-        assert processes.readable(sources, 0.01) == []
+        assert system.readable(sources, 0.01) == []
         pairs[99][1].send(b"x")
-        assert processes.readable(sources, 30) == [pairs[99][0]]
+        assert system.readable(sources, 30) == [pairs[99][0]]
         writer.send_bytes(b"x")
-        assert processes.readable(sources, 30) == [reader, pairs[99][0]]
+        assert system.readable(sources, 30) == [reader, pairs[99][0]]
 
 
 def test_a_wake_up_stays_until_it_is_read():
     reader, writer = system.pipe()
     PipeWakeup(reader, writer).wake()
-    assert processes.readable([reader], 30) == processes.readable([reader], 0) == [reader]
+    assert system.readable([reader], 30) == system.readable([reader], 0) == [reader]
     reader.recv_bytes()
-    assert processes.readable([reader], 0) == []
+    assert system.readable([reader], 0) == []
 
 
 @pytest.mark.skipif(hasattr(socket, "AF_UNIX"), reason="needs Windows")

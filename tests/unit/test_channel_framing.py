@@ -9,25 +9,22 @@ import threading
 
 import pytest
 
-from torchfix._base import processes, stdlib
-from torchfix._base.layout import Layout
-from torchfix._base.transfer import Transfer
-from torchfix._channel import framing, pickling, writing
-from torchfix._channel.failures import Failure
-from torchfix._channel.framing import Packet
-from torchfix._channel.receiver import Receiver
-from torchfix._channel.sender import Sender
+from torchfix._base import stdlib, system
+from torchfix._channel import pickling, transport
+from torchfix._channel.pickling import Failure
+from torchfix._channel.transport import Packet, Receiver, Sender
+from torchfix._contract import Transfer
 
 
 @pytest.fixture
 def ends():
-    near, far = framing.socket_pair()
+    near, far = transport.socket_pair()
     with near, far:
         yield near, Receiver(far)
 
 
 def read(receiver):
-    while processes.readable([receiver.end], 30):
+    while system.readable([receiver.end], 30):
         packet = receiver.read()
         if packet is not None:
             return packet
@@ -47,11 +44,11 @@ def test_a_pickle_in_a_reference_cycle_is_freed_quietly(monkeypatch):
 
 def test_messages_of_any_length_arrive_whole_and_in_order(ends):
     end, receiver = ends
-    sizes = [0, *range(framing.SHORTEST - 80, framing.SHORTEST), 1 << 15, 3 << 20]
+    sizes = [0, *range(transport.SHORTEST - 80, transport.SHORTEST), 1 << 15, 3 << 20]
     messages = [(number, os.urandom(size)) for number, size in enumerate(sizes)]
-    sender = Sender(Layout(), Transfer(), 2, "in a test", end)
+    sender = Sender(Transfer(), 2, "in a test", end)
     for message in messages:
-        sender.send(sender.pack(message))
+        sender.send(sender.pack(message[0], message))
     packets = [read(receiver) for _ in messages]
     assert [packet.batch for packet in packets] == list(range(len(sizes)))
     assert list(map(receiver.unpickle, packets)) == messages
@@ -61,7 +58,7 @@ def test_messages_of_any_length_arrive_whole_and_in_order(ends):
 @pytest.mark.parametrize("size", [10, 5000])
 def test_a_frame_may_be_cut_at_any_byte(ends, size):
     end, receiver = ends
-    whole = b"".join(Packet(framing.MESSAGE, 3, b"x" * size, None).frame())
+    whole = b"".join(Packet(transport.MESSAGE, 3, b"x" * size, None).frame())
     for byte in whole[:-1]:
         end.send(bytes([byte]))
         assert receiver.read() is None and receiver.is_under_way
@@ -78,7 +75,7 @@ def test_half_a_message_and_a_hang_up_is_the_end_of_the_file(ends):
 
 
 @pytest.mark.linux("descriptors in messages")
-@pytest.mark.parametrize("count", [1, framing.MOST_DESCRIPTORS + 1])
+@pytest.mark.parametrize("count", [1, transport.MOST_DESCRIPTORS + 1])
 def test_descriptors_come_with_their_message(ends, tmp_path, count):
     (end, receiver), collector = ends, pickling.Collector()
     references = []
@@ -86,8 +83,8 @@ def test_descriptors_come_with_their_message(ends, tmp_path, count):
         (tmp_path / str(number)).write_text(str(number))
         with open(str(tmp_path / str(number))) as file:
             references.append(collector.add(file.fileno()))
-    packet = Packet(framing.MESSAGE, 0, pickle.dumps(references), collector.found)
-    writer = threading.Thread(target=writing.write, args=(end, packet, 2))
+    packet = Packet(transport.MESSAGE, 0, pickle.dumps(references), collector.found)
+    writer = threading.Thread(target=transport.write, args=(end, packet, 2))
     writer.start()
     for number, reference in enumerate(receiver.unpickle(read(receiver))):
         with open(reference.detach()) as file:
@@ -99,8 +96,10 @@ def test_descriptors_come_with_their_message(ends, tmp_path, count):
 
 def test_what_cannot_be_pickled_arrives_as_that_batchs_error(ends):
     end, receiver = ends
-    sender = Sender(Layout(), Transfer(), 2, "in a test", end)
-    sender.send(sender.pack((4, threading.Lock())))
+    sender = Sender(Transfer(), 2, "in a test", end)
+    with pytest.raises(TypeError) as caught:
+        sender.pack(4, (4, threading.Lock()))
+    sender.send(sender.pack_failure(4, caught.value))
     failure = receiver.unpickle(read(receiver))
     assert (type(failure), failure.batch, type(failure.error)) == (Failure, 4, TypeError)
     assert str(failure.error).startswith("Caught TypeError in a test.")

@@ -8,20 +8,20 @@ from collections import Counter
 import pytest
 
 from torchfix._base import processes
-from torchfix._channel import status
+from torchfix._channel.status import Header, State, Status
 from torchfix._cli import advice, measurements, ranks, sampling
 from torchfix._cli.advice import Cpu, Facts
 from torchfix._cli.sampling import Sample
-from torchfix._reports import memory
-from torchfix._reports.memory import Memory
+from torchfix._reports import probes
+from torchfix._reports.probes import Memory
 
 
 def loading(batch):
-    return status.Status(pid=1, state=status.LOADING, batch=batch)
+    return Status(pid=1, state=State.LOADING, batch=batch)
 
 
 def idle(batch):
-    return status.Status(pid=1, state=status.IDLE, batch=batch)
+    return Status(pid=1, state=State.IDLE, batch=batch)
 
 
 @pytest.mark.parametrize(
@@ -31,18 +31,16 @@ def idle(batch):
         ({}, [loading(0), loading(1)], "first batch"),
         ({}, [loading(4), idle(7)], "slow batch"),
         ({}, [loading(8), idle(3)], "no work"),
-        ({}, [loading(8), status.Status(state=status.DONE)], "no work"),
+        ({}, [loading(8), Status(state=State.DONE)], "no work"),
         ({}, [idle(4), idle(5)], "hand-over"),
         ({"awaits_workers": 0}, [loading(4), loading(5)], "main process"),
         ({"is_pinning": 1}, [loading(4), idle(5)], "pinning"),
-        ({"awaits_workers": 0}, [idle(0), status.Status()], "restart"),
-        ({}, [status.Status(pid=1, state=status.IDLE, stop=1)], "restart"),
+        ({"awaits_workers": 0}, [idle(0), Status()], "restart"),
+        ({}, [Status(pid=1, state=State.IDLE, stop=1)], "restart"),
     ],
 )
 def test_the_cause_of_a_wait(header, workers, cause):
-    assert (
-        sampling.cause_of_wait(status.Header(**{"awaits_workers": 1, **header}), workers) == cause
-    )
+    assert sampling.cause_of_wait(Header(**{"awaits_workers": 1, **header}), workers) == cause
 
 
 STARVED = Facts(10, 0.5, 100, 4, causes={"loading": 1}, computing=1)
@@ -133,7 +131,7 @@ def test_only_steady_growth_counts(seed):
 
 def test_a_process_whose_memory_cannot_be_read_does_not_hold_up_the_others(monkeypatch):
     released = threading.Event()
-    monkeypatch.setattr(memory, "of", lambda pid: released.wait(30) if pid == 1 else "read")
+    monkeypatch.setattr(probes, "memory_of", lambda pid: released.wait(30) if pid == 1 else "read")
     monkeypatch.setattr(ranks, "_FOR_MEMORY", 0.3)
     assert ranks.memory_of([1, 2]) == {2: "read"}
     released.set()

@@ -66,7 +66,7 @@ def test_the_first_error_stands():
 def test_late_news_of_a_ctrl_c_does_not_interrupt_a_resumed_loader(now):
     lifecycle = Lifecycle()
     lifecycle.interrupt()
-    lifecycle.resume(frozenset())
+    lifecycle.resume()
     lifecycle.hear_ctrl_c()
     assert not lifecycle.is_interrupted
     now[0] += 1

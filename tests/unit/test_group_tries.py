@@ -1,10 +1,10 @@
-"""What each death in one place costs."""
+"""What each death under one worker id costs."""
 
 import random
 
 import pytest
 
-from torchfix._group.tries import Tries, Verdict
+from torchfix._caller.replacement import Tries, Verdict
 
 RETRY, ERROR, GIVE_UP = Verdict
 

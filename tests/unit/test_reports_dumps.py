@@ -2,7 +2,7 @@
 
 import pytest
 
-from torchfix._reports.dumps import stands_still
+from torchfix._reports.probes import stands_still
 
 MAIN, HELPER, OTHER = 1, 2, 3
 BEFORE = {MAIN: (0, 0), HELPER: (0, 0), OTHER: (0, 0)}  # sleeps, and ticks of CPU time

@@ -8,9 +8,9 @@ import time
 import weakref
 
 from torchfix._base import frames
-from torchfix._reports import stacks
+from torchfix._reports import probes, texts
 
-OURS = stacks.__file__
+OURS = probes.__file__
 DUMP = f"""Current thread 0x02 (most recent call first):
   File "helper.py", line 9 in crashes
 
@@ -24,42 +24,45 @@ Thread 0x01 (most recent call first):
 
 
 def test_the_oldest_thread_without_our_frames_or_those_from_before_the_fork():
-    assert stacks.parse(DUMP) == (("worker.py", 2, "_worker_loop"), ("déjā.py", 3, "__getitem__"))
+    assert probes.parse_stack(DUMP) == (
+        ("worker.py", 2, "_worker_loop"),
+        ("déjā.py", 3, "__getitem__"),
+    )
 
 
 def test_after_a_crash_the_thread_that_crashed():
-    assert stacks.parse(DUMP, has_crashed=True) == (("helper.py", 9, "crashes"),)
+    assert probes.parse_stack(DUMP, has_crashed=True) == (("helper.py", 9, "crashes"),)
 
 
 def test_no_dump_is_no_stack():
-    assert stacks.parse("") == stacks.parse("Thread 0x01 (most rec") == ()
+    assert probes.parse_stack("") == probes.parse_stack("Thread 0x01 (most rec") == ()
 
 
 def test_this_pythons_own_format():
     with tempfile.TemporaryFile("w+") as file:
         faulthandler.dump_traceback(file)
         file.seek(0)
-        stack = stacks.parse(file.read(), has_crashed=True)
-    assert stacks.render(stack, limit=1)[::2] == [
+        stack = probes.parse_stack(file.read(), has_crashed=True)
+    assert texts.render_stack(stack, limit=1)[::2] == [
         f"    ({len(stack) - 1} outer frames left out)",
         "      faulthandler.dump_traceback(file)",
     ]
 
 
 def test_of_over_a_hundred_threads_none_is_taken_for_the_oldest():
-    assert not stacks.is_truncated(DUMP + "  ...\n")  # That stands for deep frames.
-    assert stacks.is_truncated(DUMP + "\n...\n") and stacks.parse(DUMP + "\n...\n") == ()
+    assert not probes.is_truncated(DUMP + "  ...\n")  # That stands for deep frames.
+    assert probes.is_truncated(DUMP + "\n...\n") and probes.parse_stack(DUMP + "\n...\n") == ()
 
 
 def test_a_threads_own_dump_has_that_format_and_the_latest_counts():
     code = compile("frames.dump(frames.snapshot(threading.get_ident()))", "d\xe9j\u0101.py", "eval")
     dump = eval(code, {"frames": frames, "threading": threading}).decode("ascii")
-    assert stacks.parse(DUMP + dump)[-1] == ("déjā.py", 1, "<module>")
+    assert probes.parse_stack(DUMP + dump)[-1] == ("déjā.py", 1, "<module>")
 
 
 def test_a_debugger_counts_only_while_it_has_stopped():
-    assert stacks.in_debugger((("/lib/pdb.py", 1, "interaction"),))
-    assert not stacks.in_debugger((("/lib/bdb.py", 1, "run"), ("train.py", 1, "interaction")))
+    assert texts.in_debugger((("/lib/pdb.py", 1, "interaction"),))
+    assert not texts.in_debugger((("/lib/bdb.py", 1, "run"), ("train.py", 1, "interaction")))
 
 
 def test_taking_a_stack_never_keeps_a_functions_variables_after_its_return():

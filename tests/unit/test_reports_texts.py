@@ -4,28 +4,28 @@ import signal
 
 import pytest
 
-from torchfix._channel import status
-from torchfix._reports import death, stall
-from torchfix._reports.death import Death, Evidence
-from torchfix._reports.facts import Owed, Worker
+from torchfix._channel.status import State
+from torchfix._reports import texts
+from torchfix._reports.facts import Outstanding, Worker
+from torchfix._reports.texts import Death, Evidence
 
 STACK = (("data.py", 3, "__getitem__"),)
 SIGKILL, SIGBUS = (getattr(signal, name, 0) for name in ("SIGKILL", "SIGBUS"))
-LOADING = Worker(1, 101, status.LOADING, 5, 1, [10, 11], system_state="S", stack=STACK)
-OWED = [Owed(4, 0, [8, 9]), Owed(5, 1, [10, 11])]
+LOADING = Worker(1, 101, State.LOADING, 5, 1, [10, 11], system_state="S", stack=STACK)
+OWED = [Outstanding(4, 0, [8, 9]), Outstanding(5, 1, [10, 11])]
 
 
 def idle(number):
-    return Worker(number, 100 + number, status.IDLE, system_state="S")
+    return Worker(number, 100 + number, State.IDLE, system_state="S")
 
 
 def describe(*workers, method="fork"):
-    return stall.describe(workers, OWED, False, method, "LIMIT").lines
+    return texts.stall_report(workers, OWED, False, method, "LIMIT").lines
 
 
 def test_a_stall_names_the_busy_worker_first_and_groups_the_others():
     assert describe(idle(0), LOADING, idle(2), idle(3)) == [
-        "  Worker 1 (pid 101) owes batch 5, of sample indices [10, 11]. "
+        "  Worker 1 (pid 101) has not delivered batch 5, of sample indices [10, 11]. "
         "It is loading sample 11 of batch 5.",
         "  Worker 1 (pid 101) is asleep:",
         '    File "data.py", line 3, in __getitem__',
@@ -63,8 +63,10 @@ def test_what_a_worker_has_in_hand(changes, text):
 
 
 def test_what_a_worker_that_has_not_stopped_is_doing():
-    states = (status.LOADING, status.INITIALIZING, status.DONE)
-    assert [stall.doing(LOADING._replace(state=state)).partition(": ")[2] for state in states] == [
+    states = (State.LOADING, State.INITIALIZING, State.DONE)
+    assert [
+        texts.stopping_line(LOADING._replace(state=state)).partition(": ")[2] for state in states
+    ] == [
         "loading sample 11 of batch 5.",
         "in its set-up.",
         "in its clean-up or its exit hooks.",
@@ -86,7 +88,7 @@ def test_what_a_worker_that_has_not_stopped_is_doing():
     ],
 )
 def test_a_death_has_both_of_torchs_texts(facts, how):
-    text = death.headline(facts)
+    text = texts.death_headline(facts)
     assert text.startswith(f"DataLoader worker (pid 7) {how}")
     assert text.endswith(". DataLoader worker (pid(s) 7) exited unexpectedly")
 
@@ -95,23 +97,23 @@ def test_a_death_has_both_of_torchs_texts(facts, how):
 @pytest.mark.parametrize(
     "code, state, evidence, cause",
     [
-        (-SIGKILL, status.LOADING, Evidence(oom_kills=(0, 1)), "cause: out of memory"),
-        (-SIGKILL, status.LOADING, Evidence(oom_kills=(1, 1)), "another process"),
-        (-SIGKILL, status.LOADING, Evidence(), "cannot be read here"),
-        (-SIGBUS, status.LOADING, Evidence(shared_memory=(64, 60, 4)), "--shm-size"),
-        (-SIGBUS, status.LOADING, Evidence(shared_memory=(9e9, 0, 9e9)), "a mapped file"),
-        (-signal.SIGSEGV, status.LOADING, Evidence(dump="Fatal Python error"), "native code"),
-        (1, status.STARTING, Evidence("spawn", True), "spawn (see TORCHFIX_START_METHOD)"),
+        (-SIGKILL, State.LOADING, Evidence(oom_kills=(0, 1)), "cause: out of memory"),
+        (-SIGKILL, State.LOADING, Evidence(oom_kills=(1, 1)), "another process"),
+        (-SIGKILL, State.LOADING, Evidence(), "cannot be read here"),
+        (-SIGBUS, State.LOADING, Evidence(shared_memory=(64, 60, 4)), "--shm-size"),
+        (-SIGBUS, State.LOADING, Evidence(shared_memory=(9e9, 0, 9e9)), "a mapped file"),
+        (-signal.SIGSEGV, State.LOADING, Evidence(dump="Fatal Python error"), "native code"),
+        (1, State.STARTING, Evidence("spawn", True), "spawn (see TORCHFIX_START_METHOD)"),
     ],
 )
 def test_the_likely_cause_of_a_death(code, state, evidence, cause):
-    assert cause in death.explain(Death(7, code), LOADING._replace(state=state), evidence)[1]
+    assert cause in texts.explain_death(Death(7, code), LOADING._replace(state=state), evidence)[1]
 
 
 @pytest.mark.posix("SIGKILL and SIGBUS")
 def test_a_killed_workers_error_tells_memory_from_dev_shm():
     def cause(signum, **evidence):
-        return death.explain(Death(7, -signum), LOADING, Evidence(**evidence))[1]
+        return texts.explain_death(Death(7, -signum), LOADING, Evidence(**evidence))[1]
 
     assert "a larger /dev/shm will not help" in cause(SIGKILL, oom_kills=(0, 1))
     small, large = (64, 60, 4), (9e9, 0, 9e9)
@@ -132,10 +134,12 @@ def test_a_killed_workers_error_tells_memory_from_dev_shm():
 )
 def test_copy_on_read_is_named_only_where_it_explains_the_memory(others, text, names_copies):
     sizes = [(private << 20, copied << 20) for private, copied in others]
-    last = death.explain(Death(7, -SIGKILL), LOADING, Evidence(oom_kills=(0, 1), others=sizes))[-1]
+    last = texts.explain_death(
+        Death(7, -SIGKILL), LOADING, Evidence(oom_kills=(0, 1), others=sizes)
+    )[-1]
     assert text in last and ("copy-on-read" in last) == names_copies
 
 
 def test_no_cause_is_made_up():
-    lines = death.explain(Death(7, 1), LOADING, Evidence())
+    lines = texts.explain_death(Death(7, 1), LOADING, Evidence())
     assert lines == ["worker 1 was loading sample 11 of batch 5."]

@@ -1,4 +1,4 @@
-"""The rules in docs/architecture.md, checked against the source."""
+"""The rules in CONTRIBUTING.md, checked against the source."""
 
 import ast
 import re
@@ -14,18 +14,17 @@ TREES = {
     for path in PACKAGE.rglob("*.py")
 }
 # A folder may import those after it.
-ORDER = "__init__ cli doctor status patching adapters caller supervisor reports group worker"
-ORDER = [name.strip("_") for name in f"{ORDER} channel base".split()]
-_STATUS = "_channel/status.py"
+ORDER = "__init__ cli doctor status patching adapters caller supervisor worker reports group"
+ORDER = [name.strip("_") for name in f"{ORDER} channel contract base".split()]
 WRITERS = {
     "lifecycle": ["_group/lifecycle.py"],
-    "traffic": ["_group/traffic.py"],
+    "traffic": ["_group/group.py"],
     "config": [],
     "pin": ["_caller/pin.py"],
-    "call": ["_caller/calls.py", "_caller/launch.py", "_caller/waiting.py", "_reports/events.py"],
+    "call": ["_caller/calls.py", "_caller/launch.py", "_reports/events.py"],
     "header": [
-        *("_caller/calls.py", "_caller/waiting.py", "_caller/pin.py", "_supervisor/supervisor.py"),
-        *("_group/group.py", "_group/totals.py", _STATUS),
+        *("_caller/calls.py", "_caller/pin.py", "_supervisor/supervisor.py"),
+        *("_group/group.py", "_channel/status.py"),
     ],
     "group": ["_caller/calls.py"],
     "worker": [],
@@ -38,18 +37,46 @@ def nodes(kind):
     return [(file, node) for file, node in everything if isinstance(node, kind)]
 
 
-def test_imports_point_down():
-    def rank(path):
-        return ORDER.index(re.sub(r"\.py$", "", path[0]).strip("_"))
-
-    edges = set()
+def imports():
+    """Each file, with the path of each module of ours that it imports."""
+    modules = {re.sub(r"(/?__init__)?\.py$", "", file) for file in TREES}
     for file, node in nodes(ast.ImportFrom):
         if node.level:
-            base = [*file.split("/")[: -node.level], *(node.module or "").split(".")]
+            base = [*file.split("/")[: -node.level], *filter(None, (node.module or "").split("."))]
             for alias in node.names:
-                edges.add((file, rank(list(filter(None, [*base, alias.name])))))
+                inner = "/".join([*base, alias.name])
+                yield file, inner if inner in modules else "/".join(base)
+
+
+def test_imports_point_down():
+    def rank(path):
+        return ORDER.index(re.sub(r"\.py$", "", path.partition("/")[0]).strip("_"))
+
+    edges = set(imports())
     assert len(edges) > 50
-    assert [edge for edge in edges if edge[1] < rank(edge[0].split("/"))] == []
+    assert [edge for edge in edges if rank(edge[1]) < rank(edge[0])] == []
+
+
+def test_no_two_modules_of_the_core_import_each_other():
+    """An adapter's package loads its own modules late, and those import the package."""
+    edges = {(file[:-3], module) for file, module in imports() if "__init__" not in file}
+    while edges:
+        leaves = {module for _, module in edges} - {file for file, _ in edges}
+        assert leaves, sorted(edges)
+        edges = {edge for edge in edges if edge[1] not in leaves}
+
+
+def test_a_worker_imports_nothing_of_the_main_processs_state():
+    used = {module for file, module in imports() if file.startswith("_worker/")}
+    assert {each for each in used if each.startswith(("_reports", "_group"))} == {"_reports/facts"}
+
+
+def test_each_module_of_the_runtime_says_where_it_runs():
+    runtime = {f: tree for f, tree in TREES.items() if not f.startswith(("_cli/", "_doctor/"))}
+    with_code = {file: tree for file, tree in runtime.items() if len(tree.body) > 1}
+    assert [file for file, tree in with_code.items() if "Runs " not in ast.get_docstring(tree)] == [
+        "__init__.py"
+    ]
 
 
 @pytest.mark.parametrize("holder", WRITERS)

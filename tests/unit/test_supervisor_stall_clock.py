@@ -4,7 +4,7 @@ import pytest
 
 from torchfix._base import clock
 from torchfix._group.group import Call
-from torchfix._supervisor.stall_clock import StallClock
+from torchfix._supervisor.supervisor import StallClock
 
 
 @pytest.fixture

@@ -99,7 +99,8 @@ def preempt(batches):
     until(lambda: said("busy") == 2)
     signal_job(system.TERM)
     with pytest.raises(
-        RuntimeError, match=f"(?s)since {system.TERM.name}.*owes batch 0.*in (_gated|blocked)"
+        RuntimeError,
+        match=f"(?s)since {system.TERM.name}.*has not delivered batch 0.*in (_gated|blocked)",
     ):
         next(batches)
 

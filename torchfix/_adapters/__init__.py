@@ -1,11 +1,28 @@
-"""One adapter for each iterator layout: the only code that knows a framework's private names."""
+"""One adapter for each layout: the only code that knows a framework's private names.
+
+Runs on the thread that imports a framework. `_contract.py` says what an adapter has to state.
+"""
 
 import sys
 from types import GeneratorType, ModuleType
 from typing import Sequence, Tuple
 
-from .._base.layout import Layout
-from .._base.matrix import LAYOUTS
+from .._contract import Layout
+
+# Each layout's first and last release. `./dev generate` copies them from compat_matrix.yaml,
+# because loading YAML would take 40 ms.
+LAYOUTS = {
+    "torch-0.4": ("0.4", "0.4"),
+    "torch-1.0": ("1.0", "1.0"),
+    "torch-1.1": ("1.1", "1.1"),
+    "torch-1.2": ("1.2", "1.2"),
+    "torch-1.3": ("1.3", "2.16"),
+    "torchdata-0.11": ("0.11", "0.11"),
+    "mxnet-1.3": ("1.3", "1.3"),
+    "mxnet-1.4": ("1.4", "1.5"),
+    "mxnet-1.6": ("1.6", "1.9"),
+}
+
 
 # By module, the classes of loaders and iterators, in any release.
 _CLASSES = {

@@ -1,4 +1,10 @@
-"""Keep `torch.compile` out of our code, as it keeps out of torch's loader."""
+"""Keep `torch.compile` out of our code, as it keeps out of torch's loader.
+
+Runs on the thread that imports Dynamo, or that starts the first loader.
+
+A compiled function that loops over a loader would have Dynamo trace our methods, which takes time
+and gains nothing.
+"""
 
 import sys
 from contextlib import suppress

@@ -1,7 +1,9 @@
 """The workers' fork server imports this after the program's modules, and before its first fork.
 
-Each worker would otherwise import some 50 modules of ours, which takes half as long again as all
-the rest of its start. We preload nothing else: importing torch or the program has side effects.
+Runs in that server.
+
+Each worker would otherwise import our modules for itself, which takes half as long again as all the
+rest of its start. We preload nothing else: importing torch or the program has side effects.
 """
 
 import gc
@@ -19,5 +21,6 @@ if "torch.multiprocessing.reductions" in sys.modules:
 # With torch loaded, a full one takes as long as the start of four workers. So the server makes it.
 if gc.isenabled():
     gc.collect()
+
 requests.refuse()  # If the server has imported torch, `inspect` would take it for a training job.
-handlers.hand_down()
+handlers.prepare_fork_server()

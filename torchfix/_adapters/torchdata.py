@@ -1,11 +1,16 @@
-"""torchdata's `StatefulDataLoader`: torch's layout, with a worker loop and tasks of its own."""
+"""torchdata's `StatefulDataLoader`: torch's layout, with a worker loop and tasks of its own.
+
+Runs anywhere, and its two methods on the caller.
+
+Its `state_dict()` says where to resume. Each of our fixes that keeps, skips or loses a batch could
+make that wrong in silence, so the two methods here correct the checkpoint, or refuse it.
+"""
 
 from typing import Any, Tuple
 
-from .._base.layout import Construction
-from .._base.patch import Site
 from .._base.protocols import Message
-from .torch import Torch13
+from .._contract import Site
+from .torch import Torch13, TorchConstruction, TorchMessages
 
 _LOST = "_torchfix_lost"  # marks the error of a batch that could not make the trip
 _STATE_LOST = (
@@ -18,21 +23,17 @@ _WENT_ON = (
 )
 
 
-class Stateful(Torch13):
-    name = "torchdata-0.11"
-    kind = "torchdata.stateful_dataloader.StatefulDataLoader"
-    gate = "_StatefulMultiProcessingDataLoaderIter"
-    worker_loop = "_worker_loop"
-
-    def restart_arguments(self, loader: object) -> Tuple[object, ...]:
-        return loader, None
-
-    def starts_workers_at_once(self, loader: Any) -> bool:
+class StatefulConstruction(TorchConstruction):
+    def starts_workers_at_once(self) -> bool:
         return False
 
-    def can_replace(self, call: Construction) -> bool:
+    def can_replace(self) -> bool:
         # A dataset's state lives in the worker, and a new one would begin with the first state.
-        return super().can_replace(call) and not hasattr(self.dataset(call), "state_dict")
+        return super().can_replace() and not hasattr(self.dataset(), "state_dict")
+
+
+class StatefulMessages(TorchMessages):
+    """A task is `(indices, whether to send a state)`, and a result `(data, worker, state)`."""
 
     def is_resume(self, message: Message) -> bool:
         return super().is_resume(message) or type(message).__name__ == "_AckStartup"
@@ -51,20 +52,30 @@ class Stateful(Torch13):
         return (indices, *task[1:])
 
 
+class Stateful(Torch13):
+    name = "torchdata-0.11"
+    kind = "torchdata.stateful_dataloader.StatefulDataLoader"
+    construction, messages = StatefulConstruction, StatefulMessages()
+    patched_class = "_StatefulMultiProcessingDataLoaderIter"
+    worker_loop = "_worker_loop"
+
+    def restart_arguments(self, loader: object) -> Tuple[object, ...]:
+        return loader, None
+
+
 def next_data(site: Site) -> object:
     """Remember the checkpoint from before each batch, for `state_dict`.
 
     A batch brings only what has changed in the dataset's state. If it is lost, a later checkpoint
     could be wrong, so the iterator ends.
     """
-    from .._caller.replacement import Skipped
-    from .._caller.state import state_of
+    from .._caller.calls import SkipBatch, state_of
 
     def _next_data(self: Any) -> object:
         self._torchfix_before = self._snapshot, self._num_yielded, self._finished
         try:
             return site.bind(self)()
-        except Skipped:
+        except SkipBatch:
             self._num_yielded += 1  # A resume takes this for the number of the sampler's steps.
             raise
         except Exception as error:
@@ -78,7 +89,7 @@ def next_data(site: Site) -> object:
 
 def state_dict(site: Site) -> object:
     """A checkpoint must not count a batch that an interrupt has kept the program from getting."""
-    from .._caller.state import NOTHING, state_of
+    from .._caller.calls import NOTHING, state_of
 
     def state_dict(self: Any) -> object:
         now, state = (self._snapshot, self._num_yielded, self._finished), state_of(self)

@@ -1,1 +1,1 @@
-"""Runs anywhere. It knows the standard library and the system, and no framework."""
+"""The operating system, the standard library and our settings. It knows no framework."""

@@ -1,4 +1,4 @@
-"""The clock for our time limits."""
+"""The clock for our time limits. Runs anywhere."""
 
 import time
 from functools import partial

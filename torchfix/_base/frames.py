@@ -1,4 +1,4 @@
-"""What a stack can tell about the code that is running."""
+"""What frames and code objects tell about the program. Runs anywhere, also in signal handlers."""
 
 import dis
 import os
@@ -16,11 +16,13 @@ _STANDARD = (os.path.dirname(os.__file__), "<frozen ")
 # These are the instructions of `try` and `with`, before and from Python 3.11.
 _CATCHING = {"SETUP_EXCEPT", "SETUP_FINALLY", "SETUP_WITH", "PUSH_EXC_INFO"}
 _PACKAGE = __name__.partition(".")[0]
-_CALLBACKS = (("importlib._bootstrap", "cb"), (f"{_PACKAGE}._caller.finalizers", "_until_dropped"))
+# Python also drops an exception that leaves one of these: the weak reference callback of a module's
+# import lock, and the generator whose closing ends an iterator's workers.
+_CALLBACKS = (("importlib._bootstrap", "cb"), (f"{_PACKAGE}._caller.stopping", "_until_dropped"))
 _WORKERS_FIRST = (f"{_PACKAGE}._worker.main", "main")
 ROOT = os.path.dirname(os.path.dirname(sys._getframe().f_code.co_filename))
-_RUNTIME = "adapters base caller channel group patching reports supervisor worker".split()
-_OURS = tuple(os.path.join(ROOT, f"_{folder}", "") for folder in _RUNTIME)
+_RUNTIME = "adapters base caller channel contract group patching reports supervisor worker".split()
+_OURS = tuple(os.path.join(ROOT, f"_{name}") for name in _RUNTIME)
 
 
 def is_ours(file: str) -> bool:
@@ -47,9 +49,11 @@ def snapshot(thread: Optional[int]) -> List[Tuple[CodeType, int]]:
 
 
 def dump(stack: List[Tuple[CodeType, int]]) -> bytes:
-    """A snapshot, as faulthandler would write it. That stops at the newest 100 threads."""
+    """A snapshot in faulthandler's format, so that one parser reads both. We do not call
+    faulthandler itself, because it prints only the newest 100 threads, and the one that loads is
+    the oldest."""
     lines = ["Stack (most recent call first):\n"]
-    for code, line in stack[:100]:
+    for code, line in stack[:100]:  # faulthandler's limit on frames
         lines.append(f'  File "{code.co_filename}", line {line or 0} in {code.co_name}\n')
     return "".join(lines).encode("ascii", "backslashreplace")
 
@@ -93,3 +97,33 @@ def _is_programs(frame: FrameType) -> bool:
 @lru_cache(maxsize=64)
 def _catches(code: CodeType) -> bool:
     return any(instruction.opname in _CATCHING for instruction in dis.get_instructions(code))
+
+
+# Looking at a framework's or a program's code without running it.
+
+
+def resolve(owner: object, dotted: str) -> Tuple[object, str]:
+    """The object that has the last part of a dotted name, and that part."""
+    *path, name = dotted.split(".")
+    for step in path:
+        owner = getattr(owner, step)
+    return owner, name
+
+
+def code_of(function: object) -> Optional[CodeType]:
+    while hasattr(function, "__wrapped__"):  # A profiler or a tracer may have patched it.
+        function = function.__wrapped__
+    return getattr(function, "__code__", None)
+
+
+def parameters(function: object) -> Tuple[str, ...]:
+    """The names of its positional parameters. It has none if a wrapper hides its code."""
+    code = code_of(function)
+    return code.co_varnames[: code.co_argcount] if code else ()
+
+
+def names_in(code: Optional[CodeType]) -> List[str]:
+    """The names that it uses, also in comprehensions, where torch 0.4 makes its processes."""
+    if not isinstance(code, CodeType):
+        return []
+    return [*code.co_names, *(name for each in code.co_consts for name in names_in(each))]

@@ -1,4 +1,4 @@
-"""`system` on Linux and macOS."""
+"""`system` on Linux and macOS. Runs anywhere."""
 
 import _signal
 import ctypes
@@ -15,7 +15,7 @@ from types import FrameType
 from typing import Callable, Iterable, Iterator, List, Optional, Set, Tuple
 
 from . import clock, stdlib
-from .protocols import Duplicate, HasFileno, Poll, Source
+from .protocols import Duplicate, HasFileno, Poll, Readable
 
 PROC, SHARED_MEMORY = "/proc", "/dev/shm"  # macOS has neither, so reading there fails.
 # This is a folder for files that live only as long as they are open.
@@ -24,11 +24,12 @@ MEMORY_PERSISTS = True  # Shared memory that has a name outlives its processes.
 # A terminal, Slurm, Kubernetes or torchrun sends these to a whole job.
 GROUP = (_signal.SIGINT, _signal.SIGTERM, _signal.SIGHUP, _signal.SIGUSR1, _signal.SIGUSR2)
 TERM = signal.SIGTERM  # That one asks the job to end.
-# We send this to get a thread's attention. It is ignored by default, so a late one does no harm.
-NUDGE: int = _signal.SIGURG
+# We send this to end a system call, so that the thread runs its Python handlers. It is SIGURG
+# because that is ignored by default, so a late one does no harm, and few programs use it.
+WAKE_SIGNAL: int = _signal.SIGURG
 KILLS_WITH_PARENT = hasattr(fcntl, "F_SETSIG")  # whether `kill_with_parent` works
 # A pipe holds 65,536 bytes. This many fit in it beside the rest of a new process's pickle.
-PIPE_ROOM = 60000
+PIPE_CAPACITY = 60000
 
 libc = ctypes.PyDLL(None)
 sigaction: Callable[[int, object, object], object] = libc.sigaction
@@ -43,7 +44,7 @@ def obstacle(workers: int) -> Optional[str]:
 
 def has_default_action(signum: int) -> bool:
     """Unlike `signal.getsignal`, this also sees handlers that native code has installed."""
-    action = (ctypes.c_size_t * 64)()
+    action = (ctypes.c_size_t * 64)()  # as `signals.Action`
     sigaction(int(signum), None, action)
     return not action[0]
 
@@ -65,7 +66,7 @@ def sigmask(signums: Iterable[int], block: bool) -> Set[int]:
 
 
 def describe(signum: int) -> str:
-    """The C library's words for a signal ("Killed"), which torch's errors use too."""
+    """The C library's text for a signal ("Killed"), which torch's errors use too."""
     strsignal = libc["strsignal"]  # `signal.strsignal` needs Python 3.8.
     strsignal.restype = ctypes.c_char_p
     return str(strsignal(int(signum)).decode(errors="replace"))
@@ -106,7 +107,7 @@ def duplicate(descriptor: int) -> Duplicate:
     return stdlib.duplicate(descriptor)
 
 
-def poller(*sources: Source) -> Poll:
+def poller(*sources: Readable) -> Poll:
     """A function that waits some seconds for readable sources, and gives each one's descriptor and
     events, as `poll` does."""
     if not hasattr(select, "poll"):  # Python removes it where macOS's is broken.
@@ -125,8 +126,14 @@ def poller(*sources: Source) -> Poll:
 def kill_with_parent(pid: int, lifeline: HasFileno) -> None:
     """Have the kernel kill `pid` when this pipe's write end closes. macOS cannot.
 
-    Unlike a watcher, this needs no GIL. Unlike PR_SET_PDEATHSIG, it is not tied to the thread that
-    forked. Give each process its own pipe: before Linux 5.7, any closed end signals all readers.
+    After `kill -9` of the main process, stock's workers notice only between two batches, so a stuck
+    one keeps its memory for good. The main process holds the write end of a pipe, the lifeline,
+    which the kernel closes however that process dies. O_ASYNC has the kernel signal the reader
+    then, and F_SETSIG makes that signal SIGKILL.
+
+    A thread that watches the parent would need the GIL. PR_SET_PDEATHSIG fires when the *thread*
+    that forked ends. Give each process its own pipe: before Linux 5.7, any closed end signals all
+    readers.
     """
     with suppress(AttributeError, OSError):
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
@@ -137,7 +144,9 @@ def kill_with_parent(pid: int, lifeline: HasFileno) -> None:
 def release_pickle_pipe(pid: int, read_end: int) -> None:
     """Make the write of a new process's pickle end if that process dies.
 
-    Python keeps its own read end open meanwhile. It closes that number later, so it stays taken.
+    Python keeps its own copy of the read end open while it writes. If the worker dies before it has
+    read a large pickle, the pipe never breaks, and `Process.start()` hangs. So we close that copy.
+    Python closes the number later, and so /dev/null keeps it from being reused meanwhile.
     """
     nothing = os.open(os.devnull, os.O_RDONLY)
     os.dup2(nothing, read_end, inheritable=False)

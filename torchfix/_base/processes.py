@@ -1,4 +1,7 @@
-"""What the system can tell about processes. Without /proc, each answer is simply "unknown"."""
+"""What the system can tell about processes. Runs anywhere.
+
+It all comes from /proc. Where there is none, or the process has gone, the answer is empty or 0.
+"""
 
 import io
 import mmap
@@ -8,7 +11,6 @@ from contextlib import suppress
 from typing import Dict, Iterator, List, Optional, Sequence, Union
 
 from . import system
-from .protocols import Source
 
 PROC, CGROUPS = system.PROC, "/sys/fs/cgroup"
 KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
@@ -32,6 +34,8 @@ def state(pid: int) -> str:
 
 
 def cpu_ticks(pid: int, thread: int = 0) -> int:
+    """Its CPU time in clock ticks: fields 14 and 15 of /proc/PID/stat, of which `stat` begins at
+    3."""
     return sum(map(int, stat(f"{pid}/task/{thread}" if thread else pid)[11:13]))
 
 
@@ -77,6 +81,7 @@ def trees(roots: Sequence[int], across_sessions: bool) -> List[int]:
     with suppress(OSError):
         for name in filter(str.isdigit, os.listdir(PROC)):
             fields = stat(int(name))
+            # A process whose session has its own pid has called `setsid`.
             if fields and (across_sessions or fields[3] != name):
                 children.setdefault(int(fields[1]), []).append(int(name))
     found = list(roots)
@@ -117,32 +122,3 @@ def oom_kills() -> Optional[int]:
         if "oom_kill" in words:
             return int(words[words.index("oom_kill") + 1])
     return None
-
-
-def occupy_standard_descriptors() -> List[int]:
-    """Hold those of 0, 1 and 2 that are closed, or a library's warning would go into our pipes."""
-    held: List[int] = []
-    while True:
-        descriptor = os.open(os.devnull, os.O_RDONLY)  # It is read-only, so a write still fails.
-        if descriptor > 2:
-            os.close(descriptor)
-            return held
-        os.set_inheritable(descriptor, True)
-        held.append(descriptor)
-
-
-def vacate(descriptors: Sequence[int]) -> None:
-    for descriptor in descriptors:
-        with suppress(OSError):  # The program may have put a file of its own there.
-            if os.path.samestat(os.fstat(descriptor), os.stat(os.devnull)):
-                os.close(descriptor)
-
-
-def readable(sources: Sequence[Source], seconds: Optional[float]) -> List[Source]:
-    """As `connection.wait`, which never times out while a program has frozen `time.monotonic`."""
-    events = dict(system.poller(*sources)(seconds))
-    return [each for each in sources if _number(each) in events]
-
-
-def _number(source: Source) -> int:
-    return source if isinstance(source, int) else source.fileno()

@@ -1,4 +1,4 @@
-"""What we need of objects that a framework or a program hands us.
+"""Types for the objects that a framework or a program hands us. Runs anywhere.
 
 `Any` in this package always stands for something of theirs, such as a message or an argument.
 """
@@ -22,7 +22,7 @@ class HasFileno(Protocol):
     def fileno(self) -> int: ...
 
 
-Source = Union[int, HasFileno]  # of something to read
+Readable = Union[int, HasFileno]  # of something to read
 Poll = Callable[[Optional[float]], Sequence[Tuple[int, int]]]  # see `system.poller`
 
 

@@ -1,4 +1,12 @@
-"""The TORCHFIX_ environment variables. They are read anew for each iterator."""
+"""The TORCHFIX_ environment variables. Runs anywhere.
+
+They are read anew for each iterator, so a notebook can change one between two loops. People type
+them into job scripts, Dockerfiles and YAML, so quotes, spaces and letter case do not matter. A
+value that still makes no sense gives one warning and the default: a typo must not end a job that
+has waited a day in a queue.
+
+`import torchfix` loads this if any of them is set, so it does without `typing`.
+"""
 
 import os
 import sys
@@ -39,7 +47,11 @@ class Settings:
 
 
 def is_news(message: str) -> bool:
-    """True once for a whole job: spawned workers inherit the record through the environment."""
+    """True only the first time that a job has this message.
+
+    A spawned worker imports torchfix again, and would repeat each warning in each epoch. So the
+    record is a list of checksums in an environment variable, which the workers inherit.
+    """
     import zlib
 
     mark, given = f"{zlib.crc32(ascii(message).encode()):08x}", os.environ.get(_WARNED, "")

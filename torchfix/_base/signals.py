@@ -1,4 +1,10 @@
-"""Signal handling on top of `system`: actions, masks and stack dumps."""
+"""What Python's `signal` module leaves out: actions, masks and stack dumps. Runs anywhere.
+
+`signal.signal` and `signal.getsignal` know only Python's handlers. Native libraries install their
+own with `sigaction`, and a program that works on stock torch may depend on one. So wherever we
+replace a handler, we first save the kernel's whole `struct sigaction`, which is called an action
+here, and later put that back.
+"""
 
 # On Python 3.7, the enums of `signal` leave a reference cycle through all of the caller's frames.
 # That would keep an iterator, and so its workers, until the next collection.
@@ -22,30 +28,35 @@ def existing(*names: str) -> Tuple[int, ...]:
     return tuple(int(getattr(signal, name)) for name in names if hasattr(signal, name))
 
 
-# These go only to a process that has registered them with faulthandler. They ask for the stacks of
-# all threads, and for a report of a hang in fork.
+# These two go only to a process that has registered them with faulthandler. They ask for the stacks
+# of all threads, and for a report of a hang in fork. Libraries number their real-time signals
+# upwards from SIGRTMIN or take the very last, so ours are a few below the end. macOS and Windows
+# have none.
 DUMP, FORK_ALARM = (signal.SIGRTMAX - n if hasattr(signal, "SIGRTMAX") else 0 for n in (3, 5))
 # Our threads block these, which are all but the signals of a crash, so that the program gets them.
 ASYNCHRONOUS = {*range(1, 32), *range(getattr(signal, "SIGRTMIN", 32), signal.NSIG)}.difference(
     existing("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL")
 )
 
+# A `struct sigaction`, as machine words. The largest is glibc's, with 19 words of 64 bits or 35 of
+# 32 bits, so 64 words hold any. On 64-bit Linux they are:
+#
+#     0        the handler, or 0 for the default action
+#     1 to 16  the signals that are blocked while it runs
+#     17       the flags
 if TYPE_CHECKING:
-    Action = ctypes.Array[ctypes.c_size_t]
+
+    class Action(ctypes.Array[ctypes.c_size_t]):
+        _type_, _length_ = ctypes.c_size_t, 64
+
 else:
-    Action = object
-FLAGS = 17  # the word of an action that has its flags, on 64-bit Linux
-_Words = ctypes.c_size_t * 64
+    Action = ctypes.c_size_t * 64
+HANDLER, MASK, FLAGS = 0, 1, 17
 _faulthandlers_own = 0  # the address of its handler, once we have registered a signal
 
 
-def new_action() -> Action:
-    """Room for any platform's `struct sigaction`. Its first word is the handler."""
-    return _Words()
-
-
 def get_action(signum: int) -> Action:
-    action = new_action()
+    action = Action()
     system.sigaction(int(signum), None, action)
     return action
 
@@ -61,7 +72,7 @@ def register_dump(signum: int, file: int, all_threads: bool) -> bool:
     teardown puts that "back".
     """
     global _faulthandlers_own
-    handler = get_action(signum)[0] if signum else None
+    handler = get_action(signum)[HANDLER] if signum else None
     if handler not in (0, _faulthandlers_own):
         return False
     if not handler:
@@ -70,12 +81,12 @@ def register_dump(signum: int, file: int, all_threads: bool) -> bool:
         faulthandler.register(signum, file, all_threads=all_threads)
     except OSError:  # A sandbox may refuse its alternate stack.
         return False
-    _faulthandlers_own = get_action(signum)[0]
+    _faulthandlers_own = get_action(signum)[HANDLER]
     return True
 
 
 def unregister_dump(signum: int) -> None:
-    if get_action(signum)[0] == _faulthandlers_own:
+    if get_action(signum)[HANDLER] == _faulthandlers_own:
         faulthandler.unregister(signum)
 
 
@@ -107,7 +118,8 @@ def blocked(signums: Iterable[int]) -> Iterator[None]:
 def at_fork(
     before: Callable[[], None], in_parent: Callable[[], None], in_child: Callable[[], None]
 ) -> None:
-    """`os.register_at_fork`. On Python 3.6 this replaces `os.fork`, so it is only for workers."""
+    """`os.register_at_fork`. Python 3.6 lacks that, and there this replaces `os.fork`. So it is
+    only for workers."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=before, after_in_parent=in_parent, after_in_child=in_child)
     elif hasattr(os, "fork"):

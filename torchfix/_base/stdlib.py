@@ -1,7 +1,8 @@
-"""Every private name of `multiprocessing` that we use, and one of `threading`.
+"""Every private name of `multiprocessing` that we use, and one of `threading`. Runs anywhere.
 
-`missing` probes them before the first loader is patched. No other module spells one, except that
-the table of patches lists the five that we replace.
+Any Python release may rename one. So `missing` probes them all before the first loader is patched,
+and if one has gone, loaders stay stock with one warning. No other module spells such a name, except
+that the table of patches lists the five that we replace.
 """
 
 import importlib
@@ -18,7 +19,7 @@ from multiprocessing import connection
 from multiprocessing.process import BaseProcess
 from typing import Any, Callable, Dict, Iterator, Optional, Sequence, Set, Tuple
 
-from .layout import code_of
+from .frames import code_of
 from .protocols import Duplicate
 
 # By module or class, the attributes that it must have.
@@ -273,7 +274,10 @@ class ForkServer:
 class Popen:
     """Takes charge of a started process, so that the program and our thread may both wait for it.
 
-    Our methods go on multiprocessing's own Popen, because its exit hook goes past the `Process`.
+    multiprocessing expects one thread to reap a child. If the program calls `join` or `is_alive`
+    while the supervisor polls, the loser's `waitpid` fails, and it takes the process for alive for
+    good. Our methods go on multiprocessing's own Popen, because its exit hook goes past the
+    `Process`.
     """
 
     def __init__(self, process: BaseProcess, terminate: Callable[[], None]) -> None:
@@ -316,7 +320,7 @@ class Popen:
             forget_child(self._process)  # Otherwise its pipes stay open until the next `start()`.
 
     def _poll(self, flag: int = getattr(os, "WNOHANG", 0)) -> Optional[int]:
-        # When two threads reap at once, the loser takes the process for alive. Hence the lock.
+        # As in multiprocessing, a forked child of the program's cannot wait for this process.
         while os.getpid() == self._parent:
             with self._lock:
                 # A fork server's `poll` never returns while a program has frozen `time.monotonic`,

@@ -1,4 +1,9 @@
-"""`system` on Windows. It has run under Wine only."""
+"""`system` on Windows, where it has run under Wine only. Runs anywhere.
+
+Windows cannot wait for a pipe and a socket at once, so all our connections are loopback sockets. It
+cannot block a signal or send one to another process. Each signal comes on a new thread instead,
+which sets the event that the main thread's sleeps wait for.
+"""
 
 import sys
 
@@ -22,7 +27,7 @@ from types import FrameType
 from typing import Any, Callable, Iterable, Iterator, List, NamedTuple, Optional, Set, Tuple
 
 from . import clock
-from .protocols import Duplicate, HasFileno, Poll, Source
+from .protocols import Duplicate, HasFileno, Poll, Readable
 
 PROC = SHARED_MEMORY = os.devnull  # Nothing is below it. Under Wine, "/proc" would be the host's.
 # Not the temporary folder: a program may remove that, which an open file prevents.
@@ -30,14 +35,14 @@ SCRATCH = os.environ.get("LOCALAPPDATA", "")
 MEMORY_PERSISTS = False  # It goes with its last handle.
 GROUP = (_signal.SIGINT, _signal.SIGBREAK)  # A console sends these to all of its processes.
 TERM = signal.SIGBREAK
-NUDGE: int = _signal.SIGTERM  # No other process can send this one.
+WAKE_SIGNAL: int = _signal.SIGTERM  # No other process can send this one.
 KILLS_WITH_PARENT = True
-PIPE_ROOM = 2048  # of 4,096 bytes
+PIPE_CAPACITY = 2048  # of 4,096 bytes
 _MOST_WORKERS = 500  # Python's `select` takes 512 sockets.
 
 libc = ctypes.PyDLL("ucrtbase")
 libc.signal.restype, libc.signal.argtypes = ctypes.c_size_t, (ctypes.c_int, ctypes.c_size_t)
-_SIG_GET = 2
+_SIG_GET = 2  # With this as its handler, the C runtime's `signal` only returns the current one.
 read_wakeup, write_wakeup = _multiprocessing.recv, _multiprocessing.send
 _kernel = ctypes.WinDLL("kernel32")
 _kernel.CreateJobObjectW.restype = ctypes.c_void_p
@@ -185,7 +190,7 @@ def duplicate(descriptor: int) -> Duplicate:
     return _Handle(_starting().duplicate_for_child(msvcrt.get_osfhandle(descriptor)))
 
 
-def poller(*sources: Source) -> Poll:
+def poller(*sources: Readable) -> Poll:
     """Not `connection.wait`: that takes 63 sources, and fails after a SIGINT's handler."""
     processes = [each for each in sources if isinstance(each, int)]
     files = [each for each in sources if not isinstance(each, int)]

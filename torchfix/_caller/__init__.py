@@ -1,1 +1,4 @@
-"""Runs on the thread from which the program calls a loader, and `pin` on the pin thread."""
+"""The program's side of a loader: `iter()`, `next()`, and leaving the loop.
+
+The *caller* is the thread from which the program makes those calls, usually the main thread.
+"""

@@ -1,56 +1,44 @@
-"""Start one worker, so that no signal reaches it before its handlers are in place."""
+"""Start one worker, so that no signal reaches it before its handlers are in place.
+
+Runs on the caller.
+
+A Ctrl-C goes to every process of the job. One that reaches a worker in its first milliseconds, or
+during a spawned one's seconds of imports, would kill it with a traceback. So the worker starts with
+the job's signals blocked, and unblocks them once it has our handlers.
+
+A fork copies each lock as it is, so none of our threads may be at work during one: `_fork` first
+ends the supervisor's thread, and waits for the log and for any pin thread that is starting. Spawn
+and forkserver need hooks inside multiprocessing, which are in `spawning`.
+"""
 
 import multiprocessing
 import time
 from contextlib import ExitStack
 from functools import partial
 from multiprocessing.process import BaseProcess
-from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import List, Optional, Sequence, Tuple
 
 from .._base import clock, signals, stdlib, system
-from .._base.deferral import PATIENCE
-from .._base.layout import code_of
-from .._base.protocols import ProcessContext
-from .._base.transfer import Reducers
 from .._channel import pickling
-from .._channel.arguments import Arguments, Pickled
-from .._channel.by_value import Sent
-from .._channel.link import Link, OpenFile, Positions
+from .._channel.link import Arguments, Link, OpenFile, Pickled, Sent
 from .._channel.pickling import OnUnpickle
 from .._channel.status import Slot
-from .._group.group import Call, WorkerGroup
-from .._group.handle import WorkerHandle
+from .._contract import Reducers
+from .._group.deferral import MAX_DELAY
+from .._group.group import Call, StopRequested, WorkerGroup, WorkerHandle
 from .._reports import events, log, starting
+from .._reports.starting import ForkAlarm
 from .._supervisor.supervisor import Supervisor
-from .._worker import file_positions, garbage, main
-from . import registry, waiting
-from .fork_alarm import Alarm
+from .._worker import inherited, main
+from . import calls, stopping
+from .calls import WorkerSpec
 from .spawning import Launch
 
 METHODS = ("fork", "spawn", "forkserver")
-FAILED = "This DataLoader iterator failed to start."
+FAILED_TO_START = "This DataLoader iterator failed to start."
 # We hold this many bytes of pickles that workers have yet to read, or else one pickle, as stock
 # does. That is room for 8 workers with a million paths each. Larger datasets go one at a time.
 _MOST_UNREAD = 256 << 20
-
-
-class Recipe(NamedTuple):
-    """The framework's call of `Process` for one worker, less the queues that we have taken over."""
-
-    context: ProcessContext
-    target: Callable[..., None]
-    args: List[Any]
-    kwargs: Dict[str, Any]  # for the target
-    options: Dict[str, Any]  # for `Process`
-    positions: Positions
-    allowed: int  # see `writing.allowance`
-
-    @property
-    def seed_position(self) -> Optional[int]:
-        """Where the seed is among `args`. None if the program has hidden the loop's signature."""
-        code = code_of(self.target)
-        names = code.co_varnames[: min(code.co_argcount, len(self.args))] if code else ()
-        return next((at for at, name in enumerate(names) if name in ("seed", "base_seed")), None)
 
 
 class Launcher:
@@ -58,21 +46,21 @@ class Launcher:
 
     def __init__(self, supervisor: Supervisor, sent: Sent) -> None:
         self._supervisor, self._group, self._sent = supervisor, supervisor.group, sent
-        self._alarm: Optional[Alarm] = None
+        self._alarm: Optional[ForkAlarm] = None
         self._reducers: Optional[Reducers] = None
         self._files: Sequence[OpenFile] = ()
         self._processes: List[BaseProcess] = []
         self._unread: List[Tuple[WorkerHandle, Pickled]] = []
         self.can_retry = False  # whether a worker that dies in `start()` is to be replaced
 
-    def make(self, recipe: Recipe, worker: WorkerHandle, slot: Slot) -> BaseProcess:
+    def make(self, spec: WorkerSpec, worker: WorkerHandle, slot: Slot) -> BaseProcess:
         """A process whose `start` is ours."""
         group, config = self._group, self._group.config
-        arguments = Arguments(recipe.target, recipe.args, recipe.kwargs)
+        arguments = Arguments(spec.target, spec.args, spec.kwargs)
         if self._reducers is None:
             if config.method == "fork":
-                self._files = file_positions.note(config, recipe.positions.dataset_in(recipe.args))
-                self._alarm = Alarm(group)
+                self._files = inherited.note_files(config, spec.positions.dataset_in(spec.args))
+                self._alarm = ForkAlarm(group)
             self._reducers = group.transfer.for_start(arguments)
         assert group.stopping.reader is not None
         link = Link(
@@ -82,18 +70,18 @@ class Launcher:
             lifeline=worker.far_lifeline,
             control=worker.far_control,
             channel=worker.far_channel,
-            allowed=recipe.allowed,
+            allowed=spec.allowed,
             unblock=signals.unblocked(system.GROUP),
             spared=_spared() if config.fixes.worker else (),
-            positions=recipe.positions,
+            positions=spec.positions,
             files=self._files,
         )
         unsent = [link]  # `spawning.prepare` takes it from there, to send it ahead.
         first = link if link.is_forked else OnUnpickle(main.before_unpickling, unsent)
         dropped = OnUnpickle(id, group.transfer.for_worker())  # The worker keeps nothing of this.
         # The target is a plain function of ours. A wrapper would pickle as the original, if at all.
-        process = recipe.context.Process(
-            target=main.main, args=(first, dropped, arguments), **recipe.options
+        process = spec.context.Process(
+            target=main.main, args=(first, dropped, arguments), **spec.options
         )
         process.authkey = process.authkey  # This sets its class; see `stdlib.mend_preparation`.
         pickled = None
@@ -111,9 +99,10 @@ class Launcher:
         process: BaseProcess,
         pickled: Optional[Pickled],
     ) -> None:
+        """Takes the place of `Process.start`."""
         group, config = self._group, self._group.config
         del vars(process)["start"]
-        waiting.safe_point(group)  # A Ctrl-C need not wait for the remaining workers.
+        calls.safe_point(group)  # A Ctrl-C need not wait for the remaining workers.
         is_default_unset = multiprocessing.get_start_method(allow_none=True) is None
         call = group.call
         assert self._reducers is not None
@@ -129,12 +118,13 @@ class Launcher:
                     group.supervisor_wakeup.wake()  # It has to listen to this worker from now on.
                     pickling.call(self._reducers, None, process.start)
             except (ConnectionError, EOFError):
+                # The worker has died before it had read its pickle.
                 if not launch.has_begun:
                     raise
                 loss = events.on_death(group, worker, *launch.await_death())
                 if not self.can_retry:
                     group.request_stop(loss.error)
-                    raise waiting.Ended from None
+                    raise StopRequested from None
                 vars(process)["join"] = _never_started
                 group.note_loss(worker, loss)
             except OSError as error:
@@ -173,8 +163,9 @@ class Launcher:
         try:
             while sum(pickled.size for _, pickled in unread) > max(limit, 0):
                 call.starting = unread[0][0].number
-                waiting.safe_point(group)
-                # Looking every millisecond would take the CPU from the workers' imports.
+                calls.safe_point(group)
+                # Looking every millisecond would take the CPU from the workers' imports. So each
+                # pause is a hundredth of the wait so far, which is all that it can add to that.
                 time.sleep(min(0.001 + (clock.now() - start) / 100, 0.025))
                 unread[:] = [each for each in unread if not _is_done_reading(each[0])]
         finally:
@@ -194,7 +185,7 @@ class Launcher:
         try:
             self._supervisor.start()
         except RuntimeError:  # No thread can start, so this one has to clean up.
-            group.request_stop(FAILED, hurry=True)
+            group.request_stop(FAILED_TO_START, hurry=True)
             group.lifecycle.start()
             self._supervisor.run()
 
@@ -213,20 +204,28 @@ def _spared() -> Sequence[int]:
     return [s for s in system.GROUP if system.KILLS_WITH_PARENT or not system.has_default_action(s)]
 
 
-def _fork(supervisor: Supervisor, worker: WorkerHandle, process: BaseProcess, alarm: Alarm) -> None:
+def _fork(
+    supervisor: Supervisor, worker: WorkerHandle, process: BaseProcess, alarm: ForkAlarm
+) -> None:
     group = supervisor.group
     supervisor.pause()
     log.flush()  # The child would inherit the locks that a handler holds.
-    for other in registry.groups():
+    for other in stopping.groups():
         # A starting pin thread holds locks that the child would inherit (pytorch #130610).
         if other.pin.thread is not None:
             while not other.pin.is_set_up.wait(0.025):
-                waiting.safe_point(group)
+                calls.safe_point(group)
     # A signal with its default action stays unblocked, so that `kill` still ends a hang in fork.
     handled = [signum for signum in system.GROUP if not system.has_default_action(signum)]
     fixes = group.config.fixes
-    with signals.blocked(handled if fixes.worker else ()), garbage.forking(fixes.inherited_garbage):
-        alarm.call(worker.number, process.start)
+    with signals.blocked(handled if fixes.worker else ()), inherited.forking(
+        fixes.inherited_garbage
+    ):
+        try:
+            main.forking.worker = worker.status, fixes.worker
+            alarm.call(worker.number, process.start)
+        finally:
+            main.forking.worker = None
 
 
 def _adopt(group: WorkerGroup, worker: WorkerHandle, process: BaseProcess) -> None:
@@ -238,9 +237,10 @@ def _adopt(group: WorkerGroup, worker: WorkerHandle, process: BaseProcess) -> No
         group.supervisor_wakeup.wake()
 
 
-def wait_until_guarded(group: WorkerGroup) -> None:
-    """The program may set a handler next, and a worker that has not run yet would miss that."""
-    deadline = clock.now() + PATIENCE / 2
+def wait_until_protected(group: WorkerGroup) -> None:
+    """The program may set a handler next, and a forked worker that has not run yet would miss that.
+    The wait ends well before a Ctrl-C would be forced."""
+    deadline = clock.now() + MAX_DELAY / 2
     while group.config.method == "fork" and clock.now() < deadline:
         if group.lifecycle.is_stop_requested or all(
             w.status.state or w.loss for w in group.workers

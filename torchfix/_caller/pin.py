@@ -1,16 +1,27 @@
-"""The pin-memory thread. It runs the framework's own loop, between two queues of ours."""
+"""The pin-memory thread, which runs the framework's own loop between two queues of ours.
+
+Runs on the pin thread. The caller only takes from the far end of the `PinnedQueue`.
+
+    workers --> Inbox --> _Source.get --> torch's loop --> PinnedQueue --> next()
+
+On stock, that loop polls its input and a done event. Before torch 1.2 it goes on pinning after the
+iterator is done (pytorch #23646). On any release it can hang on half a message from a killed
+worker, or die with a traceback when a worker's socket goes away. Our `get` has no such wait: a
+request to stop ends it at once, with an exception that passes through the loop and ends quietly in
+`loop`.
+"""
 
 import threading
 from collections import deque
 from queue import Empty
 from typing import Any, Deque, Dict, Optional, Sequence
 
-from .._base.patch import wrapper
 from .._base.protocols import Message
-from .._group.group import Endpoint, WorkerGroup
-from . import waiting
-from .results import Ready, ResultQueue
-from .waiting import Ended, Vacancy
+from .._contract import wrapper
+from .._group.group import Endpoint, StopRequested, WorkerGone, WorkerGroup
+from .._group.inbox import Inbox, Ready
+from . import calls
+from .queues import ResultQueue
 
 
 class PinnedQueue(Endpoint):
@@ -28,9 +39,9 @@ class PinnedQueue(Endpoint):
 
     def get(self, block: bool = True, timeout: Optional[float] = None) -> Message:
         while not self.messages:
-            if self._group.vacancy:
-                raise Vacancy
-            waiting.wait(self._group, self._is_ready, timeout if block else 0)
+            if self._group.paused_for:
+                raise WorkerGone
+            calls.wait(self._group, self._is_ready, timeout if block else 0)
         message = self.messages.popleft()
         self._group.traffic.note_delivered(message)
         return message
@@ -45,7 +56,7 @@ class PinnedQueue(Endpoint):
         return len(self.messages)
 
     def empty(self) -> bool:
-        return not (self.messages or self._group.vacancy)  # Only a `get` ends a vacancy.
+        return not (self.messages or self._group.paused_for)  # Only a `get` resumes reading.
 
     def close(self) -> None:
         self.messages.clear()
@@ -62,23 +73,24 @@ def loop(wrapped: Any, instance: object, args: Sequence[Any], kwargs: Dict[str, 
     results = getattr(args[0].get, "__self__", None) if args else None
     if not isinstance(results, ResultQueue):
         return wrapped(*args, **kwargs)
-    group, is_fixed = results.group, results.group.config.fixes.pin_loop
+    group = results.inbox.group
+    is_fixed = group.config.fixes.pin_loop
     pinned = next((each for each in group.endpoints if isinstance(each, PinnedQueue)), None)
     try:
         if pinned is None:  # The group has ended before this thread got to run.
             return None
         adopt(group, threading.current_thread())
         if is_fixed:
-            return wrapped(_Source(results, pinned), pinned, *args[2:], **kwargs)
+            return wrapped(_Source(results.inbox, pinned), pinned, *args[2:], **kwargs)
         group.pin.is_set_up.set()
-        args[0].get = _Source(results, pinned).get_as_stock
+        args[0].get = _Source(results.inbox, pinned).get_as_stock
         return wrapped(args[0], pinned, *args[2:], **kwargs)
-    except Ended:
+    except StopRequested:
         return None
     except BaseException as error:
         if is_fixed and group.lifecycle.is_stop_requested:
             return None
-        # The text begins with torch's words, which programs match.
+        # The text begins with torch's own, which programs match.
         group.request_stop(
             f"Pin memory thread exited unexpectedly: {type(error).__name__}: {error}"
         )
@@ -90,8 +102,8 @@ def loop(wrapped: Any, instance: object, args: Sequence[Any], kwargs: Dict[str, 
 class _Source:
     """The pin loop's input."""
 
-    def __init__(self, results: ResultQueue, pinned: PinnedQueue) -> None:
-        self._group, self._results, self._pinned = results.group, results, pinned
+    def __init__(self, inbox: Inbox, pinned: PinnedQueue) -> None:
+        self._group, self._inbox, self._pinned = inbox.group, inbox, pinned
 
     def get(self, block: bool = True, timeout: Optional[float] = None) -> Message:
         state, lifecycle = self._group.pin, self._group.lifecycle
@@ -100,8 +112,8 @@ class _Source:
         while True:
             state.has_batch = self._group.header.is_pinning = False
             try:
-                message = self._results.receive(self._wait, None)
-            except Vacancy:
+                message = self._inbox.receive(self._wait, None)
+            except WorkerGone:
                 # The caller forks the new worker meanwhile, so this thread then holds no lock.
                 state.go_on.wait()
                 continue
@@ -109,7 +121,7 @@ class _Source:
                 if not lifecycle.is_stop_requested:
                     raise
             if lifecycle.is_stop_requested:
-                raise Ended
+                raise StopRequested
             if type(message) is tuple or message is None:
                 state.has_batch = self._group.header.is_pinning = True
                 return message
@@ -117,12 +129,12 @@ class _Source:
 
     def get_as_stock(self, block: bool = True, timeout: Optional[float] = None) -> Message:
         """With the fix off, the loop polls its queue and its done event."""
-        return self._results.receive(self._wait, timeout if block else 0)
+        return self._inbox.receive(self._wait, timeout if block else 0)
 
     def _wait(self, ready: Ready, timeout: Optional[float]) -> None:
         """This needs no slices, because a request to stop ends the wait."""
         is_ready = ready(timeout)
         if self._group.lifecycle.is_stop_requested:
-            raise Ended
+            raise StopRequested
         if not is_ready:
             raise Empty

@@ -1,25 +1,35 @@
-"""The main process's stand-ins for a worker's queue of tasks, and for the done event.
+"""The framework's queues and its done event, as the iterator sees them.
 
-The iterator keeps the queues and the event that it has made. Our methods go on those instances.
+Runs on the caller. The supervisor calls each one's `close`, when the workers have gone.
+
+The iterator keeps the objects that it has made, because programs and subclasses reach for them by
+name. Our methods go on those instances, and lead to the workers' sockets instead of to the queue's
+own pipe.
 """
 
 import threading
+from functools import partial
 from multiprocessing import queues
 from multiprocessing.context import BaseContext
+from multiprocessing.queues import Queue
 from queue import Empty
-from typing import TYPE_CHECKING, Optional
+from typing import TYPE_CHECKING, Any, Optional
 
 from .._base import stdlib
 from .._base.protocols import Message
-from .._channel.framing import Packet
-from .._group.group import Endpoint, WorkerGroup
-from .._group.handle import WorkerHandle
+from .._channel import transport
+from .._channel.transport import Packet
+from .._group.deferral import deferral
+from .._group.group import Endpoint, WorkerGroup, WorkerHandle
+from .._group.inbox import Inbox
 from .._group.lifecycle import Phase
 from .._supervisor.supervisor import Supervisor
-from . import stopping
+from . import calls, stopping
 
 
 class TaskQueue(Endpoint):
+    """One worker's queue of tasks."""
+
     def __init__(self, group: WorkerGroup, worker: WorkerHandle) -> None:
         self._group = group
         self.connect(worker)
@@ -40,9 +50,19 @@ class TaskQueue(Endpoint):
 
     def put(self, message: Message, block: bool = True, timeout: Optional[float] = None) -> None:
         if not self._group.lifecycle.is_stop_requested:
-            packet = self.worker.sender.pack(message)
+            packet = self._pack(message)
             self._group.traffic.note_sent(self.worker.number, message, packet)
             self._send(packet)
+
+    def _pack(self, message: Message) -> Packet:
+        is_task = self._group.config.layout.messages.is_task(message)
+        batch, sender = message[0] if is_task else transport.NO_BATCH, self.worker.sender
+        try:
+            return sender.pack(batch, message)
+        except Exception as error:
+            if deferral.was_forced(error):  # A signal handler has raised it, and not this message.
+                raise
+            return sender.pack_failure(batch, error)  # The worker sends it back, in its turn.
 
     def _send(self, packet: Packet) -> None:
         if not self.worker.loss:
@@ -93,6 +113,39 @@ class LazyQueue(queues.Queue):  # type: ignore[type-arg]  # It is generic only f
         queues.Queue.__init__(self, ctx=context)
         if is_cancelled:
             self.cancel_join_thread()
+
+
+class ResultQueue:
+    """The one queue of all workers' batches."""
+
+    def __init__(self, supervisor: Supervisor, queue: "Queue[Message]", is_in_order: bool) -> None:
+        self._supervisor, self._group = supervisor, supervisor.group
+        self.inbox = inbox = Inbox(self._group, queue, is_in_order)
+        self._wait = partial(calls.wait, self._group)
+        if hasattr(queue, "cancel_join_thread"):
+            queue.cancel_join_thread()  # Otherwise the exit hangs on a message that nobody reads.
+        vars(queue).update(get=self.get, put=self.put, empty=self.empty, qsize=inbox.qsize)
+        vars(stdlib.reader_of(queue)).update(poll=inbox.poll)  # Programs wait for a batch with it.
+
+    def get(self, block: bool = True, timeout: Optional[float] = None) -> Message:
+        if self.inbox.messages:
+            message = self.inbox.messages.popleft()
+        else:
+            message = self.inbox.receive(self._wait, timeout if block else 0, is_caller=True)
+        self._group.traffic.note_delivered(message)
+        return message
+
+    def put(self, message: Message, *args: Any, **kwargs: Any) -> None:
+        queue = self.inbox.queue
+        # The framework's own shutdown begins with such a message, to wake its pin thread.
+        is_shutdown = message is None or (type(message) is tuple and message[0] is None)
+        if is_shutdown and self._group.config.fixes.shutdown:
+            stopping.stop(self._supervisor)
+        elif queue is not None:
+            type(queue).put(queue, message, *args, **kwargs)
+
+    def empty(self) -> bool:
+        return not self.inbox.poll()
 
 
 class Done(Endpoint):

@@ -1,4 +1,13 @@
-"""Our hooks inside multiprocessing's start of a process. They act only during a `Launch`."""
+"""Our hooks inside multiprocessing's start of a new interpreter, under spawn and forkserver.
+
+Runs on the caller. Each hook acts only during that thread's `Launch`, so the program's own
+processes start as they always did.
+
+`Process.start()` is one call that starts an interpreter and then writes it a pickle, and the write
+can wait for seconds. We have to act in between: to block the job's signals for the new process
+alone, to tie its life to ours, and to learn its pid in case it dies or a Ctrl-C comes before
+`start()` returns.
+"""
 
 import os
 import sys
@@ -6,15 +15,15 @@ import threading
 from typing import Any, Dict, List, Optional, Sequence, Tuple
 
 from .._base import frames, processes, signals, stdlib, system
-from .._base.patch import wrapper
-from .._channel import status
+from .._base.settings import DEFAULT_GRACE
 from .._channel.link import Link
 from .._channel.pickling import OnUnpickle
-from .._group.handle import WorkerHandle
+from .._contract import wrapper
+from .._group.group import WorkerHandle
 from .._worker import handlers, main
-from . import registry
+from . import stopping
 
-_TO_EXIT = 5.0
+_TO_EXIT = DEFAULT_GRACE  # the time for a worker that has failed to print its error and exit
 _PRELOADED = f"{__name__.partition('.')[0]}._adapters.preloaded"
 _servers: Dict[int, stdlib.ForkServer] = {}  # by the pid that owns it
 
@@ -36,7 +45,7 @@ class Launch:
         self.pid = 0  # Under spawn, this is known before `start()` returns.
         self.uses_server = False
         self.status_pipe: Optional[int] = None  # on which a fork server tells the pid and exit code
-        self._outer = _local.launch
+        self.parent, self._outer = os.getpid(), _local.launch
 
     def __enter__(self) -> "Launch":
         _local.launch = self
@@ -78,7 +87,7 @@ class Launch:
         """End a process whose `start()` was cut short, before it fails on its half of a pickle."""
         if self.uses_server:
             pid, server = self._read_status(0.1), _servers.get(os.getpid())
-            users = (group for group in registry.groups() if group.config.method == "forkserver")
+            users = (group for group in stopping.groups() if group.config.method == "forkserver")
             if pid:
                 self.pid = pid
             elif server and server.pid and not any(group.live_workers() for group in users):
@@ -88,8 +97,10 @@ class Launch:
             system.wait_for(self.pid, _TO_EXIT)
 
     def _read_status(self, seconds: float) -> Optional[int]:
+        """A fork server writes a worker's pid to this pipe, and later its exit code, in 8 bytes
+        each."""
         pipe = self.status_pipe
-        word = os.read(pipe, 8) if pipe is not None and processes.readable([pipe], seconds) else b""
+        word = os.read(pipe, 8) if pipe is not None and system.readable([pipe], seconds) else b""
         return int.from_bytes(word, sys.byteorder, signed=True) if word else None
 
 
@@ -106,15 +117,10 @@ def _forget_server() -> int:
     return server.pid
 
 
-def _after_fork() -> None:
-    launch, _local.launch = _local.launch, None
-    if launch is not None and launch.worker is not None:
-        # This is the new worker. `iter()` waits until a signal to the job can no longer kill it.
-        system.sigmask(system.GROUP if launch.blocks_signals else (), block=True)
-        launch.worker.status.state = status.GUARDED
-
-
-stdlib.after_fork(_after_fork)
+def _current() -> Optional[Launch]:
+    """A forked worker never leaves the `with` block in which it was forked."""
+    launch = _local.launch
+    return launch if launch is not None and launch.parent == os.getpid() else None
 
 
 @wrapper
@@ -124,7 +130,7 @@ def spawn(wrapped: Any, instance: object, args: Sequence[Any], kwargs: Dict[str,
     Those inherit the blocked signals. We cannot block around all of `start()`, which may wait for
     seconds on the new interpreter and must hear a Ctrl-C meanwhile.
     """
-    launch = _local.launch
+    launch = _current()
     if launch is None:
         return wrapped(*args, **kwargs)
     if launch.uses_server and launch.link is not None:
@@ -153,7 +159,7 @@ def _with_handlers(word: str, link: Link) -> str:
 @wrapper
 def create(wrapped: Any, instance: object, args: Sequence[Any], kwargs: Dict[str, Any]) -> object:
     """The same on Windows, which has no way to block a signal."""
-    launch, made = _local.launch, wrapped(*args, **kwargs)
+    launch, made = _current(), wrapped(*args, **kwargs)
     if launch is not None:
         launch.note_spawned(made[2], str(args[1]))
     return made
@@ -162,7 +168,7 @@ def create(wrapped: Any, instance: object, args: Sequence[Any], kwargs: Dict[str
 @wrapper
 def prepare(wrapped: Any, instance: object, args: Sequence[Any], kwargs: Dict[str, Any]) -> object:
     """Wraps what makes the data that a new worker unpickles before anything else."""
-    data, launch = wrapped(*args, **kwargs), _local.launch
+    data, launch = wrapped(*args, **kwargs), _current()
     if launch is not None:
         stdlib.mend_preparation(data)
     if launch is not None and launch.unsent:
@@ -180,7 +186,7 @@ def connect(wrapped: Any, instance: object, args: Sequence[Any], kwargs: Dict[st
     The shared one dies of a SIGTERM to the job, and its workers with it. We cannot block signals in
     that one, because the program's other processes would inherit the mask.
     """
-    launch = _local.launch
+    launch = _current()
     if launch is None or not launch.blocks_signals:
         return wrapped(*args, **kwargs)
     server = _servers.setdefault(os.getpid(), stdlib.ForkServer())

@@ -1,1 +1,1 @@
-"""Runs in both the main process and a worker: all that the two have to agree on."""
+"""All that the main process and a worker have to agree on."""

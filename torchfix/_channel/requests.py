@@ -1,5 +1,7 @@
 """What a job keeps open for `inspect` and `profile`, which reach it through /proc/PID/fd.
 
+Runs in both processes: on the importing thread, the caller, the supervisor and a worker's helper.
+
 The kernel lets only the same user and root in there, and a file with no name cannot be left behind.
 
 - The answer file marks a process as ours, and takes its answers and faulthandler's dumps. It is
@@ -13,8 +15,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Dict, List, NamedTuple, Optional
 
-from .._base import signals, system
-from . import files
+from .._base import files, signals, system
 
 NAME = "torchfix-answers"
 PROTOCOL = 3  # Raise it when an answer or the status file changes.

@@ -1,7 +1,11 @@
 """Shared memory for the large parts of a batch, which a worker uses again and again.
 
-Filling fresh shared memory takes six times as long as filling memory that is already there. So a
-worker keeps its segments in a `Pool`, and the main process keeps them mapped.
+Runs on a worker's loading thread, and `receive` on the thread that reads batches.
+
+Stock torch makes a new file in /dev/shm for each tensor. That runs out of room in Docker, and out
+of descriptors if the program keeps its batches. It is also slow: filling fresh shared memory takes
+six times as long as filling memory that is already there. So a worker keeps some files, its
+segments, in a `Pool`, and the main process keeps them mapped.
 
 A segment must not be filled again while anyone can read it, and we cannot know who can: the program
 may keep a view, or fork. So the kernel keeps count. Each use of a segment opens its file anew, and
@@ -19,19 +23,29 @@ file of its own, so that a program which keeps one tensor of a batch does not ke
 import ctypes
 import mmap
 import os
+import pickle
 import sys
+import time
 import weakref
 from _thread import allocate_lock
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
-from typing import Iterator, List, Optional, Sequence, Tuple
+from typing import Any, Iterator, List, Optional, Sequence, Tuple
 
-from . import files, pickling
+from .._base import files, processes, stdlib
+from .._base.protocols import Message
+from .._contract import ReducerTable
+from . import pickling, transport
+from .pickling import OnUnpickle
 
-_AGE = 16  # A segment that this many messages have done without leaves the pool.
-_MOST = 64  # Each takes a descriptor. This is enough for four messages that have the most.
+_MOST_AGE = 16  # A segment that this many messages have done without leaves the pool.
+# Each segment takes a descriptor. A message can have 16, so this is enough for four messages: one
+# that is being filled, two that are prefetched, and one that the program has.
+_MOST_SEGMENTS = 64
 _MAP_FIXED, _MADV_DONTFORK, _MADV_DOFORK = 0x10, 10, 11
-_counted = object()  # Each live map holds a reference to this.
+# Each live map holds a reference to this, so its reference count is the number of maps. A counter
+# would need a finalizer.
+_counted = object()
 
 
 class _Bytes(ctypes.c_char * sys.maxsize):  # type: ignore[misc]
@@ -53,15 +67,16 @@ def address_of(memory: memoryview) -> int:
 
 def map_file(descriptor: int, size: int, is_private: bool = False) -> memoryview:
     """Python's `mmap` would keep a descriptor. So it maps no file, and we map ours over that."""
-    room = memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+    reserved = memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
     flags = _MAP_FIXED | (mmap.MAP_PRIVATE if is_private else mmap.MAP_SHARED)
-    words = address_of(room), size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0
-    files.call_libc("mmap", *words)
-    return view(words[0], size, (room, _counted))
+    arguments = address_of(reserved), size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0
+    files.call_libc("mmap", *arguments)
+    return view(arguments[0], size, (reserved, _counted))
 
 
-def count_maps() -> int:
-    return sys.getrefcount(_counted)
+def may_keep_map() -> bool:
+    """Whether a batch that has arrived may stay in its segment, or has to be copied out."""
+    return not lacks_maps(sys.getrefcount(_counted))
 
 
 def _reopen(descriptor: int) -> int:
@@ -77,7 +92,8 @@ def closing(descriptor: int) -> Iterator[int]:
 
 
 def _mapped(descriptor: int, size: int, earlier: Optional[memoryview]) -> memoryview:
-    """The earlier map if it is long enough. A new one has room for the file to grow."""
+    """The earlier map if it is long enough. A new one is a quarter longer than the file, so that
+    batches whose sizes vary do not each need another."""
     if earlier is not None and len(earlier) >= size:
         return earlier
     return map_file(descriptor, size + size // 4)
@@ -168,12 +184,16 @@ class Pool:
                 segment = Segment()
                 if not _has_locks():
                     return segment, segment.descriptor
-                self._remove([*self._segments[_MOST - 1 :], *self._old()], even_if_taken=True)
+                self._remove(
+                    [*self._segments[_MOST_SEGMENTS - 1 :], *self._old()], even_if_taken=True
+                )
             else:
                 self._segments.remove(segment)
             self._segments.insert(0, segment)
             segment.last_used, segment.user = self._messages, None
-            if segment.size > size + size // 8:  # The program may keep this batch for good.
+            # The program may keep this batch for good, and should not keep over an eighth more with
+            # it.
+            if segment.size > size + size // 8:
                 segment.resize(size)
             return segment, segment.lock()
 
@@ -196,7 +216,7 @@ class Pool:
         return bool(self._segments)
 
     def _old(self) -> List[Segment]:
-        return [each for each in self._segments if each.last_used < self._messages - _AGE]
+        return [each for each in self._segments if each.last_used < self._messages - _MOST_AGE]
 
     def _remove(self, segments: List[Segment], even_if_taken: bool = False) -> None:
         """The receiver's map would keep a segment's memory. So we empty a free one, and let go of
@@ -251,3 +271,184 @@ def not_inherited(locks: Sequence[pickling.Lock]) -> Iterator[None]:
         yield
     finally:
         advise(_MADV_DOFORK)
+
+
+# Laying out one message.
+
+
+SMALL = 128 << 10  # Up to here, a segment's system calls cost more than the socket's copies.
+Place = Tuple["_Opening", int, int, bool]  # a segment, a start, a size, and whether that is all
+
+
+class _Opening:
+    """A segment, as it is pickled. It arrives as that segment's memory."""
+
+    def __init__(self, pool: Pool, segment: Segment, descriptor: int, is_private: bool) -> None:
+        self.segment, self.descriptor, self.used = segment, descriptor, 0
+        self._pool, self._is_private = pool, is_private
+
+    def __reduce__(self) -> Tuple[Any, ...]:
+        duplicate = stdlib.duplicate(self.descriptor)
+        return receive, (duplicate, self._pool.inodes(), self._is_private)
+
+
+class Placement:
+    """Puts the large parts of one message in segments, so that it needs only a few descriptors.
+
+    An adapter brings its tensors' storages here. NumPy's arrays and other buffers need no adapter.
+    The first 15 parts each get a segment. All others share a 16th, so that one frame has all the
+    descriptors.
+    """
+
+    left = transport.MOST_DESCRIPTORS - 1  # how many more parts may each have a descriptor
+    _rest: Optional[_Opening] = None  # has all the parts that come after those
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._openings: List[_Opening] = []
+        self._buffers: List[Place] = []
+
+    def copy(self, data: memoryview, is_private: bool = False) -> Place:
+        """The receiver copies out those that share the last segment. Otherwise one part that the
+        program keeps would keep the memory of all."""
+        pool = self._pool
+        if self.left > 0:
+            opening = self.open(*pool.take(len(data)), is_private)
+        else:
+            opening = self._rest = self._rest or self.open(*pool.take(max(len(data), pool.rest)))
+            pool.rest = opening.used + len(data)
+        start, opening.used = opening.used, opening.used + len(data)
+        opening.segment.write(start, data)
+        return opening, start, len(data), opening is not self._rest
+
+    def open(self, segment: Segment, descriptor: int, is_private: bool = False) -> _Opening:
+        self.left -= 1
+        self._openings.append(_Opening(self._pool, segment, descriptor, is_private))
+        return self._openings[-1]
+
+    def dumps(self, message: Message) -> memoryview:
+        try:
+            data = stdlib.dumps(message, self._is_in_band)
+            if self._buffers:
+                return stdlib.dumps(OnUnpickle(_loads, bytes(data), self._buffers))
+            return data
+        finally:
+            self._pool.count_message()
+            for opening in self._openings:
+                os.close(opening.descriptor)
+
+    # On stock, arrays and buffers arrive in private memory. So they are mapped privately, or a
+    # forked child that changes one would change its parent's.
+
+    def add_to(self, table: ReducerTable) -> None:
+        if hasattr(sys.modules.get("numpy"), "ndarray"):
+            table.setdefault(sys.modules["numpy"].ndarray, self._reduce_array)
+
+    def _reduce_array(self, array: Any) -> object:
+        """NumPy's own way to give its buffer needs Python 3.8, and keeps an array read-only."""
+        dtype = array.dtype
+        is_plain = dtype.kind in "biufcmMSUV" and dtype.isnative and not dtype.hasobject
+        if array.nbytes <= SMALL or not is_plain or lacks_descriptors(0):
+            return array.__reduce__()
+        order = "F" if array.flags.fnc else "C"
+        flat = array.ravel(order)
+        place = self.copy(view(flat.ctypes.data, flat.nbytes), is_private=True)
+        return type(array), (array.shape, dtype, OnUnpickle(_buffer, *place), 0, None, order)
+
+    def _is_in_band(self, buffer: "pickle.PickleBuffer") -> bool:
+        if buffer.raw().nbytes <= SMALL or lacks_descriptors(0):
+            return True
+        self._buffers.append(self.copy(buffer.raw(), is_private=True))
+        return False
+
+
+def _buffer(memory: memoryview, start: int, size: int, is_alone: bool) -> object:
+    part = memory[start : start + size]
+    return part if is_alone and may_keep_map() else bytearray(part)
+
+
+def _loads(data: bytes, places: List[Any]) -> Message:
+    return pickle.loads(data, buffers=[_buffer(*place) for place in places])
+
+
+# Three things can run out: descriptors, memory maps, and the space in /dev/shm. Near a limit we
+# fall back to copying, which is slower but needs none of them.
+
+
+MOUNT = "/dev/shm"
+# Tensors that the program may keep for ever leave this part of each limit to its other needs.
+PROGRAMS_SHARE = 1 / 4
+_RESERVED_BYTES = 8 << 20  # This much of the mount stays free for those of the next loaders.
+_RESERVED_DESCRIPTORS = (
+    2 * transport.MOST_DESCRIPTORS
+)  # None takes these, so that one more frame can always come.
+
+
+def lacks_descriptors(share: float) -> bool:
+    """Whether this process has got into that last share of its limit, or into the last few."""
+    return free_descriptors() <= max(_RESERVED_DESCRIPTORS, share * os.sysconf("SC_OPEN_MAX"))
+
+
+def free_descriptors() -> int:
+    """The kernel hands out the lowest free number, so that one tells. Counting them all would take
+    milliseconds in a process that has many."""
+    try:
+        lowest = os.open("/", os.O_PATH)
+    except OSError:
+        return 0
+    os.close(lowest)
+    return os.sysconf("SC_OPEN_MAX") - lowest
+
+
+def lacks_maps(used: int) -> bool:
+    """Whether that many maps for tensors leave too few to the rest of the program. The limit is
+    65,530 by default, so the first 1,000 are spared the reading of it."""
+    return used > 1000 and used > _most_maps() * (1 - PROGRAMS_SHARE)
+
+
+@lru_cache(maxsize=None)
+def _most_maps() -> int:
+    return int(processes.read("/proc/sys/vm/max_map_count") or 65530)
+
+
+def free_on_mount() -> int:
+    try:
+        facts = os.statvfs(MOUNT)
+    except OSError:
+        return 0
+    return facts.f_bavail * facts.f_frsize if facts.f_blocks else 1 << 62  # size=0 is no limit.
+
+
+@contextmanager
+def claim_on_mount(size: int, workers: int) -> Iterator[bool]:
+    """Says whether this block may fill that much of the mount.
+
+    That has to be known beforehand, as old torch dies of SIGBUS on a full mount. Unless there is
+    room for each worker of 16 such loaders, processes take turns, or each would count the same free
+    bytes. Each waits only a second for its turn, because the one that has it may be stopped.
+    """
+    with ExitStack() as stack:
+        may = 16 * workers * size <= free_on_mount() - _RESERVED_BYTES
+        if not may and _fits(size):
+            with suppress(OSError):
+                may = _take_turn(stack) and _fits(size)
+        yield may
+
+
+def _take_turn(stack: ExitStack) -> bool:
+    import fcntl  # Windows lacks it.
+
+    folder = os.open(MOUNT, os.O_RDONLY)
+    stack.callback(os.close, folder)
+    for _ in range(100):
+        with suppress(BlockingIOError):
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.callback(fcntl.flock, folder, fcntl.LOCK_UN)  # A fork may have a copy.
+            return True
+        time.sleep(0.01)
+    return False
+
+
+def _fits(size: int) -> bool:
+    """The last quarter is for those that see plenty meanwhile."""
+    return size <= (free_on_mount() - _RESERVED_BYTES) * (1 - PROGRAMS_SHARE)

@@ -1,27 +1,74 @@
-"""Memory that the main process shares with one loader's workers: their status and their stacks.
+"""What the main process and a worker tell each other besides tasks and batches.
 
-It has no lock, because a killed worker would keep it. Each word has one writing process. The memory
-is a file with no name, so that nothing can sweep it away and no death can leave it behind.
+Runs in both processes, on any thread and in signal handlers. `inspect` and `profile` read it too.
+
+A stuck worker cannot answer a question, and a dead one cannot say what it was doing. So each worker
+keeps its state in shared memory, where the main process can read it at any time. The main process's
+requests to stop go there as well, because a message would wait behind the prefetched tasks. That
+memory is the status file, of which each iterator has one:
+
+    Header | Status of worker 0 | Status of worker 1 | ... | stacks of worker 0 | ...
+
+It has no lock, because a killed worker would keep it. Each field is one aligned word with one
+writing process. The file has no name, so that nothing can sweep it away and no death can leave it
+behind.
+
+Shared memory wakes nobody. For that each worker has a control socket, at the end of this file.
 """
 
 import ctypes
 import mmap
 import os
+import socket
+import struct
+import sys
 import tempfile
+from contextlib import suppress
 from typing import TYPE_CHECKING, Callable, List, NamedTuple, Optional, Tuple
 
-from .._base import system
+from .._base import files, system
 from .._base.protocols import Duplicate
-from . import files
 
-STARTING, IMPORTING, UNPICKLING, GUARDED, INITIALIZING = range(5)
-IDLE, LOADING, SENDING, LEAVING, DONE = range(5, 10)
-NAMES = "starting starting unpickling starting initializing idle loading sending leaving exiting"
-UNWIND, TERMINATE = -1, -2  # end with a KeyboardInterrupt, or at once as stock's `terminate()` does
-JOBS, OWN, UNSURE = range(3)  # whose a signal is. The last means that the main process cannot tell.
+
+class State:
+    """How far a worker has got. The order counts: code asks whether a state is before another."""
+
+    STARTING = 0  # None of our code has run in it.
+    IMPORTING = 1  # A spawned one is importing the program,
+    UNPICKLING = 2  # and then unpickling the dataset.
+    PROTECTED = 3  # A signal to the job can no longer end it.
+    INITIALIZING = 4  # The framework's loop has begun, and runs `worker_init_fn`.
+    IDLE = 5  # It waits for a task,
+    LOADING = 6  # works on one,
+    SENDING = 7  # and writes its batch.
+    LEAVING = 8  # It is on its way out of the loop, and runs `finally` blocks.
+    DONE = 9  # It has left the loop, and runs its exit hooks.
+
+
+class Order:
+    """How the main process wants a worker to end. A positive order is a signal to die of."""
+
+    UNWIND = -1  # with a KeyboardInterrupt, so that `finally` blocks run
+    TERMINATE = -2  # at once, as after stock's `terminate()`
+
+
+class Whose:
+    """The main process's verdict on a signal that a worker has got."""
+
+    JOB = 0  # The main process got it too.
+    WORKER = 1  # It did not.
+    UNKNOWN = 2  # It cannot tell.
+
+
+# What `status()` and `inspect` call each state.
+STATE_NAMES = (
+    "starting starting unpickling starting initializing idle loading sending leaving exiting"
+).split()
 NO_SAMPLE = -(2**63)
 COLLATING, PICKLING = -2, -3  # the positions that come after a batch's last sample
-PREFIX = "torchfix-status-"
+STATUS_PREFIX = "torchfix-status-"
+# A row has to hold a `Header`, which has 13 words and the names: 13 × 8 + 192 = 296 bytes. Rounded
+# up to five cache lines, no two processes write to the same one.
 _ROW_BYTES = 320
 _NAME_BYTES = 192
 DUMP_BYTES = 1 << 20  # for each worker, after the rows; only what is written takes room
@@ -33,16 +80,16 @@ else:
 
 
 class Status(_Structure):
-    """One worker's words. The main process writes the first six, and the worker the others."""
+    """One worker's row. The main process writes the first six, and the worker the others."""
 
     pid: int  # 0 until it has started, and again once it has gone
     inherited: int  # the bytes of the main process's memory that a forked one has at first
     stop: int  # 1 asks it to end after the sample in hand
-    order: int  # UNWIND, TERMINATE, or a signal to die of
-    verdicts: int  # two bits for each signal; see `verdict`
+    order: int  # an `Order`, or 0
+    verdicts: int  # a `Whose` for each signal, in two bits each
     answered: int  # the latest value of `asked` for which those are complete
     asked: int  # how often the worker has asked whose a signal is
-    state: int  # one of the ten above
+    state: int  # a `State`
     batch: int  # the number of the batch in hand
     position: int  # which of that batch's samples is in hand, or -1 if that is not known
     sample: int  # that sample's index if it is an `int`, or else NO_SAMPLE
@@ -63,12 +110,12 @@ class Status(_Structure):
         self.verdicts = self.verdicts & ~(3 << 2 * signum) | verdict << 2 * signum
 
     def copy(self) -> "Status":
-        """The same words in private memory, which does not keep the file open."""
+        """The same values in private memory, which does not keep the file open."""
         return Status.from_buffer_copy(self)  # type: ignore[attr-defined,no-any-return]
 
 
 class Header(_Structure):
-    """The main process's words, which `inspect` can read even while native code holds the GIL."""
+    """The main process's row, which `inspect` can read even while native code holds the GIL."""
 
     workers: int
     pid: int
@@ -160,8 +207,8 @@ class Slot(NamedTuple):
 Rows = List[Tuple[Slot, Status]]
 
 
-def read(file: File) -> Tuple[Header, Rows]:
-    """The live words in another process's file."""
+def read_status(file: File) -> Tuple[Header, Rows]:
+    """The live rows in another process's file."""
     header = Header.from_buffer(mmap.mmap(file.descriptor, _ROW_BYTES))  # type: ignore[attr-defined]
     memory = mmap.mmap(file.descriptor, _rows_end(header.workers))
     slots = [Slot(file, number, header.workers) for number in range(header.workers)]
@@ -169,10 +216,14 @@ def read(file: File) -> Tuple[Header, Rows]:
 
 
 class StatusFile:
-    """The main process's opening of the file, and one in stock for each worker."""
+    """Makes the file, and has an opening of it ready for each worker.
+
+    faulthandler writes at a descriptor's position, so each worker needs an opening of its own.
+    Outside Linux, a file can be opened again only while it has its name.
+    """
 
     def __init__(self, workers: int) -> None:
-        descriptor, path = tempfile.mkstemp(prefix=PREFIX, dir=files.shared_folder())
+        descriptor, path = tempfile.mkstemp(prefix=STATUS_PREFIX, dir=files.shared_folder())
         os.close(descriptor)
         self._file, *others = map(File, system.reopen_and_remove(path, workers + 1))
         self._openings = dict(enumerate(others))
@@ -190,3 +241,46 @@ class StatusFile:
         if not os.path.exists(path):  # Only /proc can open the file again, for a replacement.
             self._openings[worker] = theirs
         return Slot(self._file, worker, self._workers), Slot(theirs, worker, self._workers)
+
+
+# The control socket. A worker's signals go up it, and requests to its helper thread come down. It
+# is the worker's wake-up descriptor, so Python's C handler writes each signal's number to it at
+# once, even while the worker is inside native code.
+
+
+ASKING = 0x80  # Our Python handler sends the number again with this added, to ask for a verdict.
+ASK_STACK, ASK_UNWIND = b"s", b"u"
+
+
+def control_socket_pair() -> Tuple[socket.socket, socket.socket]:
+    """Two ends, to read and to write the numbers of the `GROUP` signals that a process gets.
+
+    Python writes every signal to its wake-up descriptor, a sampling profiler's ticks too. Each
+    would take the main process's GIL. While native code holds that, 278 of them fill the socket,
+    and then Python 3.6 prints an error for each. On Linux a socket filter drops them.
+    """
+    if sys.platform != "linux":
+        reader, writer = system.socket_pair()
+    else:
+        reader, writer = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with suppress(OSError):  # A sandbox may lack filters.
+            reader.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, _FILTER)
+    reader.setblocking(False)
+    writer.setblocking(False)
+    return reader, writer
+
+
+def _filter_for(numbers: Tuple[int, ...]) -> "ctypes.Array[ctypes.c_uint64]":
+    """A classic BPF program that passes a byte if its low 7 bits are one of these numbers."""
+    load_byte, bitwise_and, jump_if_equal, pass_bytes = 0x30, 0x54, 0x15, 0x06
+    steps = [(load_byte, 0, 0, 0), (bitwise_and, 0, 0, 0x7F)]
+    steps += [(jump_if_equal, len(numbers) - i, 0, number) for i, number in enumerate(numbers)]
+    steps += [(pass_bytes, 0, 0, 0), (pass_bytes, 0, 0, 1)]
+    return (ctypes.c_uint64 * len(steps)).from_buffer_copy(
+        b"".join(struct.pack("HBBI", *step) for step in steps)
+    )
+
+
+_SO_ATTACH_FILTER = 26
+_PROGRAM = _filter_for((0, *system.GROUP))
+_FILTER = struct.pack("HP", len(_PROGRAM), ctypes.addressof(_PROGRAM))

@@ -4,7 +4,7 @@ import math
 from typing import Dict, List, NamedTuple, Optional, Sequence
 
 from .._base.protocols import TypedDict
-from .._reports import memory
+from .._reports import texts
 
 KEEPS_UP = 0.1  # A loop that waits for less than this share of the time has little to gain.
 _GROWTH = 4 << 20  # The allocator's own ups and downs, and a new worker's warm-up, stay below this.
@@ -160,18 +160,19 @@ def _less_work(facts: Facts) -> List[str]:
 def _for_memory(facts: Facts) -> List[str]:
     if max(facts.copied, facts.kept) < _GROWTH:
         # An only worker is also left with each page that the main process has since rewritten.
-        if facts.workers == 1 or facts.copied_in_all < 2 * memory.MANY_COPIES:
+        if facts.workers == 1 or facts.copied_in_all < 2 * texts.MANY_COPIES:
             return []
         return [
-            f"{memory.CURE} Each worker has already copied {memory.in_mib(facts.copied_in_all)} of "
-            "the main process's memory, which is what reading such objects does."
+            f"{texts.COPY_ON_READ_CURE} Each worker has already copied "
+            f"{texts.in_mib(facts.copied_in_all)} of the main process's memory, which is what "
+            "reading such objects does."
         ]
     if facts.copied >= facts.kept:
         return [
-            f"{memory.CURE} Each worker has copied {memory.in_mib(facts.copied)} of the main "
-            "process's memory while it was watched, which is what reading such objects does."
+            f"{texts.COPY_ON_READ_CURE} Each worker has copied {texts.in_mib(facts.copied)} of the "
+            "main process's memory while it was watched, which is what reading such objects does."
         ]
     return [
         "Look for a cache or a list in the dataset that only grows. Each worker has taken "
-        f"{memory.in_mib(facts.kept)} of new memory while it was watched, and has kept it."
+        f"{texts.in_mib(facts.kept)} of new memory while it was watched, and has kept it."
     ]

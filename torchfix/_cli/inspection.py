@@ -4,14 +4,14 @@ import json
 from typing import Dict, List, Optional
 
 from .._base import processes
-from .._base.naming import Source
 from .._base.protocols import TypedDict
-from .._reports import memory, stacks, stall
-from .._reports.facts import Stack
-from .._reports.loaders import Loader, WorkerState
+from .._contract import Source
+from .._reports import probes, texts
+from .._reports.facts import Stack, name_source
+from .._reports.gather import Loader, WorkerState
 from . import ranks
 
-_Sizes = Dict[int, Optional[memory.Memory]]
+_Sizes = Dict[int, Optional[probes.Memory]]
 
 
 class _Frame(TypedDict):
@@ -66,7 +66,7 @@ def as_data(rank: ranks.Rank, by_pid: Dict[int, Stack], sizes: _Sizes) -> Dict[s
     return {**identity, **now(rank.pid), "loaders": loaders}
 
 
-def condition(pid: int, stack: Stack, size: Optional[memory.Memory]) -> _Condition:
+def condition(pid: int, stack: Stack, size: Optional[probes.Memory]) -> _Condition:
     kilobytes = processes.details(pid).get("VmRSS", "").partition(" ")[0]
     frames: List[_Frame] = [{"file": f, "line": line, "function": name} for f, line, name in stack]
     return {
@@ -86,7 +86,7 @@ def _as_lines(rank: ranks.Rank, by_pid: Dict[int, Stack], sizes: _Sizes) -> List
     folder, stack = f"{processes.PROC}/{rank.pid}/cwd", by_pid.get(rank.pid, ())
     lines = [title(rank)]
     lines.append(f"  The main thread is {_activity(rank.pid, sizes)}{':' if stack else '.'}")
-    lines += stacks.render(stack, 12, folder) or [_no_stack(rank.pid)]
+    lines += texts.render_stack(stack, 12, folder) or [_no_stack(rank.pid)]
     if not any(loader["on"] for loader in rank.loaders):
         lines.append("  It has no loader with workers now.")
     for loader in rank.loaders:
@@ -100,13 +100,13 @@ def _as_lines(rank: ranks.Rank, by_pid: Dict[int, Stack], sizes: _Sizes) -> List
                 lines.append(f"{text}, where worker {first} is.")
             else:
                 lines.append(f"{text}{':' if stack else '.'}")
-                lines += [f"  {line}" for line in stacks.render(stack, 8, folder)]
+                lines += [f"  {line}" for line in texts.render_stack(stack, 8, folder)]
     return lines
 
 
 def headline(loader: Loader) -> str:
     if not loader["on"]:
-        return f"{loader['kind']} is left stock: {loader['reason']}."
+        return f"{loader['kind']} is not patched: {loader['reason']}."
     name = f"The loader of {loader['dataset']}" if loader["dataset"] else "A loader"
     seconds, batch = loader["waiting_seconds"], loader["waiting_for_batch"]
     if seconds is None:
@@ -124,15 +124,15 @@ def _source(worker: WorkerState) -> str:
     name, index, parts = worker["source_dataset"], worker["source_index"], worker["source_parts"]
     if name is None or (index == worker["sample"] and not parts):
         return ""
-    return f" ({Source(name, index, tuple(parts or ()))})"
+    return f" ({name_source(Source(name, index, tuple(parts or ())))})"
 
 
 def _activity(pid: int, sizes: _Sizes) -> str:
     now = condition(pid, (), sizes.get(pid))
     state, private, resident = now["system_state"], now["private_bytes"], now["memory_bytes"]
-    text = "using the CPU" if state == "R" else stall.SYSTEM_STATES.get(state, "gone")
-    part = "" if private is None else f"{memory.in_mib(private)} private of "
-    return text if resident is None else f"{text}, with {part}{memory.in_mib(resident)}"
+    text = "using the CPU" if state == "R" else texts.SYSTEM_STATES.get(state, "gone")
+    part = "" if private is None else f"{texts.in_mib(private)} private of "
+    return text if resident is None else f"{text}, with {part}{texts.in_mib(resident)}"
 
 
 def _no_stack(pid: int) -> str:

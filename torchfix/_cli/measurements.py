@@ -39,7 +39,11 @@ def facts(loader: Loader, seconds: float) -> Facts:
         copied=_mean([_copied(each) for each in workers]),
         kept=_mean([steady_growth(each.sizes) for each in workers]),
         copied_in_all=_mean(
-            [each.memory.copied_since_fork(each.words.inherited) for each in workers if each.memory]
+            [
+                each.memory.copied_since_fork(each.status.inherited)
+                for each in workers
+                if each.memory
+            ]
         ),
     )
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Dict, List, Optional, Tuple
 
 from .._base import processes
-from .._reports import loaders, memory
+from .._reports import gather, texts
 from . import advice, inspection, measurements, ranks, sampling
 from .advice import Facts, percent
 
@@ -75,7 +75,7 @@ def _as_data(seen: Tuple[sampling.Loader, Facts]) -> Dict[str, object]:
     loader, facts = seen
     workers = [
         {
-            **loaders.worker_state(ranks.worker_from(each.number, each.words)),
+            **gather.worker_state(ranks.worker_from(each.number, each.status)),
             **inspection.condition(each.pid, each.stack, each.memory),
             "private_growth_bytes": _growth(each),
         }
@@ -145,6 +145,6 @@ def _growth(worker: sampling.Worker) -> Optional[int]:
 
 
 def _size(worker: sampling.Worker) -> str:
-    size, growth = worker.memory and memory.in_mib(worker.memory.private), _growth(worker)
+    size, growth = worker.memory and texts.in_mib(worker.memory.private), _growth(worker)
     change = "" if growth is None else f" ({round(growth / 2**20):+,})"
     return f"{worker.number}: {size or 'not read'}{change}"

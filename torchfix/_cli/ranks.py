@@ -9,8 +9,19 @@ from functools import partial
 from typing import Dict, Iterable, List, NamedTuple, Optional, Tuple
 
 from .._base import clock, processes, signals
-from .._channel import requests, status
-from .._reports import dumps, loaders, log, memory
+from .._channel import requests
+from .._channel.status import (
+    NO_SAMPLE,
+    STATUS_PREFIX,
+    File,
+    Header,
+    Rows,
+    Slot,
+    State,
+    Status,
+    read_status,
+)
+from .._reports import gather, log, probes
 from .._reports.facts import Stack, Worker
 
 _ANSWER_FILE = re.compile(rf"/memfd:{requests.NAME}-(\d+)-(\d+) ")
@@ -27,7 +38,7 @@ class Rank(NamedTuple):
 
     pid: int
     number: Optional[int]
-    loaders: List[loaders.Loader]
+    loaders: List[gather.Loader]
 
     def pids(self) -> List[int]:
         return [self.pid, *(worker["pid"] for each in self.loaders for worker in each["workers"])]
@@ -36,17 +47,19 @@ class Rank(NamedTuple):
 def ask(pid: int) -> Tuple[List[Rank], Dict[int, Stack]]:
     """The ranks at and beneath this process, and by pid, their stacks and their workers'."""
     found = _find(pid)
-    stacks = dumps.take([subject for each in found for subject in each.subjects()], _PATIENCE)
+    stacks = probes.take_stacks(
+        [subject for each in found for subject in each.subjects()], _PATIENCE
+    )
     return [each.result() for each in found], stacks
 
 
-def memory_of(pids: Iterable[int]) -> Dict[int, Optional[memory.Memory]]:
+def memory_of(pids: Iterable[int]) -> Dict[int, Optional[probes.Memory]]:
     """Each is read by a thread of its own. A node's hundred workers would take seconds in turn, and
     one that hangs on a mapped file of a network file system can hold its reader for ever."""
-    found: Dict[int, Optional[memory.Memory]] = {}
+    found: Dict[int, Optional[probes.Memory]] = {}
 
     def read(pid: int) -> None:
-        found[pid] = memory.of(pid)
+        found[pid] = probes.memory_of(pid)
 
     threads = [threading.Thread(target=read, args=[pid], daemon=True) for pid in pids]
     for thread in threads:
@@ -116,7 +129,7 @@ def _open_all(pids: Iterable[int]) -> Tuple[List["_Process"], List[str]]:
             obstacles.append(f"may not look into process {each}. Run this as its user, or as root.")
         except (OSError, LookupError):  # It has just ended, or is not ours.
             pass
-    workers = {words.pid for each in found for _, rows in each.groups for _, words in rows}
+    workers = {status.pid for each in found for _, rows in each.groups for _, status in rows}
     left_out = {*workers, os.getpid()}
     return [each for each in found if each.pid not in left_out], obstacles
 
@@ -125,7 +138,7 @@ def _owner(pid: int) -> int:
     """For a worker, the process that it serves."""
     with suppress(OSError):
         for header, rows in status_files(links_of(pid)).values():
-            if any(words.pid == pid for _, words in rows):
+            if any(status.pid == pid for _, status in rows):
                 return header.pid
     return pid
 
@@ -145,16 +158,16 @@ class _Process:
         self._start = os.fstat(self._answers.descriptor).st_size
         self.groups = [each for each in status_files(links).values() if each[0].pid == pid]
 
-    def subjects(self) -> List[dumps.Subject]:
+    def subjects(self) -> List[probes.Subject]:
         # Any supervisor answers for the whole process.
-        header = next((each for each, _ in self.groups if each.helper), None) or status.Header()
+        header = next((each for each, _ in self.groups if each.helper), None) or Header()
         ask = partial(_request, self.pid, header.pipe)
         is_safe = not _handles_every_signal(self.pid)
         found = [
-            dumps.Subject(self.pid, header.helper, ask, lambda: header.dumps, self._read, is_safe)
+            probes.Subject(self.pid, header.helper, ask, lambda: header.dumps, self._read, is_safe)
         ]
         rows = (row for _, rows in self.groups for row in rows)
-        ready = (row for row in rows if row[1].pid and row[1].state >= status.INITIALIZING)
+        ready = (row for row in rows if row[1].pid and row[1].state >= State.INITIALIZING)
         return found + [_worker(*row) for row in ready]
 
     def _read(self) -> str:
@@ -174,26 +187,26 @@ def _rank_in_environment(pid: int) -> Optional[int]:
     return log.rank_in(dict(entry.partition("=")[::2] for entry in entries))
 
 
-def _worker(slot: status.Slot, words: status.Status) -> dumps.Subject:
-    ask = partial(_request, words.pid, words.pipe)
-    return dumps.Subject(words.pid, words.helper, ask, lambda: words.dumps, slot.read_dump)
+def _worker(slot: Slot, status: Status) -> probes.Subject:
+    ask = partial(_request, status.pid, status.pipe)
+    return probes.Subject(status.pid, status.helper, ask, lambda: status.dumps, slot.read_dump)
 
 
-def worker_from(number: int, words: status.Status) -> Worker:
-    is_known = words.state == status.LOADING and words.sample != status.NO_SAMPLE
+def worker_from(number: int, status: Status) -> Worker:
+    is_known = status.state == State.LOADING and status.sample != NO_SAMPLE
     return Worker(
-        number, words.pid, words.state, words.batch, 0, [words.sample] if is_known else []
+        number, status.pid, status.state, status.batch, 0, [status.sample] if is_known else []
     )
 
 
-def loader_from(header: status.Header, rows: status.Rows) -> loaders.Loader:
+def loader_from(header: Header, rows: Rows) -> gather.Loader:
     """What the status file alone can tell."""
-    workers = [worker_from(slot.number, words) for slot, words in rows if words.pid]
-    loading = [each.batch for each in workers if each.state == status.LOADING]
+    workers = [worker_from(slot.number, status) for slot, status in rows if status.pid]
+    loading = [each.batch for each in workers if each.state == State.LOADING]
     batch = min(loading) if loading and header.waiting_since else None
     names = header.kind_and_dataset()
-    totals = loaders.totals_as_data(header.loader, *names, header.batches, header.waited)
-    return loaders.describe(totals, header.waiting_since, batch, workers)
+    totals = gather.totals_as_data(header.loader, *names, header.batches, header.waited)
+    return gather.loader_as_data(totals, header.waiting_since, batch, workers)
 
 
 def _handles_every_signal(pid: int) -> bool:
@@ -215,31 +228,31 @@ def links_of(pid: int) -> Dict[str, str]:
     return links
 
 
-def _open(links: Dict[str, str], target: str) -> status.File:
+def _open(links: Dict[str, str], target: str) -> File:
     """The job may have given that number to a file of its own by now, which we must not open."""
-    handle = status.File(os.open(links[target], os.O_PATH))
+    handle = File(os.open(links[target], os.O_PATH))
     path = f"{processes.PROC}/self/fd/{handle.descriptor}"
     if os.readlink(path) != target:
         raise FileNotFoundError(target)
-    return status.File(os.open(path, os.O_RDWR | os.O_NONBLOCK))
+    return File(os.open(path, os.O_RDWR | os.O_NONBLOCK))
 
 
-def status_files(links: Dict[str, str]) -> Dict[str, Tuple[status.Header, status.Rows]]:
+def status_files(links: Dict[str, str]) -> Dict[str, Tuple[Header, Rows]]:
     found = {}
     for target in links:
-        if os.path.basename(target).startswith(status.PREFIX) and target.endswith(" (deleted)"):
+        if os.path.basename(target).startswith(STATUS_PREFIX) and target.endswith(" (deleted)"):
             with suppress(OSError, ValueError):  # That loader is just starting, or has ended.
-                found[target] = status.read(_open(links, target))
+                found[target] = read_status(_open(links, target))
     return found
 
 
-def open_pipe(pid: int, inode: int) -> Optional[status.File]:
+def open_pipe(pid: int, inode: int) -> Optional[File]:
     with suppress(OSError, KeyError):
         return _open(links_of(pid), f"pipe:[{inode}]")
     return None
 
 
-def send(pipe: status.File, request: bytes) -> None:
+def send(pipe: File, request: bytes) -> None:
     with suppress(BlockingIOError):  # It is full of requests that are still unanswered.
         os.write(pipe.descriptor, request)
 

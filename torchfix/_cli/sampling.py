@@ -13,9 +13,9 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Callable, Dict, FrozenSet, List, NamedTuple, Optional, Tuple
 
 from .._base import clock, processes
-from .._channel import requests, status
-from .._channel.status import Header, Status
-from .._reports import memory, stacks
+from .._channel import requests
+from .._channel.status import COLLATING, PICKLING, File, Header, Rows, Slot, State, Status
+from .._reports import probes
 from .._reports.facts import Stack
 from . import ranks
 
@@ -33,21 +33,21 @@ _STACK_BYTES = 1 << 16  # 100 frames, with room to spare
 BUSY = ("loading", "collating", "sending")
 
 
-def activity(words: Status) -> str:
-    if words.state < status.IDLE or words.stop:
+def activity(status: Status) -> str:
+    if status.state < State.IDLE or status.stop:
         return "starting"  # Stopping counts too, as both are the price of an epoch's new workers.
-    if not words.pid or words.state not in (status.LOADING, status.SENDING):
+    if not status.pid or status.state not in (State.LOADING, State.SENDING):
         return "idle"
-    if words.state == status.SENDING or words.position == status.PICKLING:
+    if status.state == State.SENDING or status.position == PICKLING:
         return "sending"
-    return "collating" if words.position == status.COLLATING else "loading"
+    return "collating" if status.position == COLLATING else "loading"
 
 
 def cause_of_wait(header: Header, workers: List[Status]) -> str:
     """What a loop that is inside `next()` or `iter()` is waiting for at this instant."""
-    doing = [activity(words) for words in workers]
-    busy = [words.batch for words, each in zip(workers, doing) if each in BUSY]
-    idle = [words.batch for words, each in zip(workers, doing) if each == "idle"]
+    doing = [activity(status) for status in workers]
+    busy = [status.batch for status, each in zip(workers, doing) if each in BUSY]
+    idle = [status.batch for status, each in zip(workers, doing) if each == "idle"]
     if "starting" in doing:
         return "restart"
     if not header.awaits_workers:
@@ -89,43 +89,43 @@ class Process:
 
 
 class Worker(Process):
-    def __init__(self, slot: status.Slot, words: Status, live_words: Status) -> None:
-        super().__init__(words.pid)
-        self.number, self.words = slot.number, words  # Those are as of the latest look.
+    def __init__(self, slot: Slot, status: Status, live_status: Status) -> None:
+        super().__init__(status.pid)
+        self.number, self.status = slot.number, status  # Those are as of the latest look.
         self.stack: Stack = ()
         self.tried_at = self.measured_at = 0.0
-        self.memory: Optional[memory.Memory] = None
+        self.memory: Optional[probes.Memory] = None
         # These two begin after its first batch. Until then it grows by what any worker needs.
-        self.first_memory: Optional[Tuple[float, memory.Memory]] = None
+        self.first_memory: Optional[Tuple[float, probes.Memory]] = None
         self.sizes: List[int] = []  # its anonymous bytes at each look
-        self._slot, self._live_words = slot, live_words
+        self._slot, self._live_status = slot, live_status
         self._has_busy_threads = False
-        self._pipe: Optional[status.File] = None
+        self._pipe: Optional[File] = None
         self._answers: Optional[int] = None  # how many it had given when the open question came
         self._asked_at, self._was_running, self._weight = 0.0, False, 0
 
     @property
     def is_at_work(self) -> bool:
-        return activity(self.words) != "idle" and not self.words.stop
+        return activity(self.status) != "idle" and not self.status.stop
 
-    def look_at(self, words: Status) -> None:
-        self.words = words
-        if words.put and not words.stop:
+    def look_at(self, status: Status) -> None:
+        self.status = status
+        if status.put and not status.stop:
             self.sizes.append(processes.anonymous_bytes(self.pid))
         self.look(with_children=True)  # It may run a decoder as a subprocess.
 
-    def note_memory(self, found: Optional[memory.Memory]) -> None:
+    def note_memory(self, found: Optional[probes.Memory]) -> None:
         self.tried_at = clock.now()
         own, total = processes.cpu_ticks(self.pid, self.pid), processes.cpu_ticks(self.pid)
         self._has_busy_threads = total - own > 2 + total / 4
-        if found and self._live_words.pid == self.pid and not self._live_words.stop:
+        if found and self._live_status.pid == self.pid and not self._live_status.stop:
             self.memory, self.measured_at = found, self.tried_at
-            if self._live_words.put and not self.first_memory:
+            if self._live_status.put and not self.first_memory:
                 self.first_memory = self.measured_at, found
 
     def give_notice(self) -> None:
-        if self._pipe is None and self.words.pipe:
-            self._pipe = ranks.open_pipe(self.pid, self.words.pipe)
+        if self._pipe is None and self.status.pipe:
+            self._pipe = ranks.open_pipe(self.pid, self.status.pipe)
         # After a notice, threads that compute would pass the GIL around so often as to slow down.
         if self._pipe and self._answers is None and not self._has_busy_threads:
             ranks.send(self._pipe, requests.EXPECT_SAMPLE)
@@ -137,15 +137,15 @@ class Worker(Process):
             self._weight += self.is_at_work
             if self._answers is None:
                 self._was_running = self.state == "R"
-                self._answers, self._asked_at = self._live_words.dumps, clock.now()
+                self._answers, self._asked_at = self._live_status.dumps, clock.now()
                 ranks.send(self._pipe, requests.ASK_STACK)
 
     def collect(self, samples: "typing.Counter[Sample]") -> None:
-        if self._answers not in (None, self._live_words.dumps):
+        if self._answers not in (None, self._live_status.dumps):
             text, _, when = self._slot.read_dump(_STACK_BYTES).partition(
                 requests.SAMPLED_AT.decode()
             )
-            self.stack, is_prompt = stacks.parse(text), False
+            self.stack, is_prompt = probes.parse_stack(text), False
             with suppress(ValueError):  # It has no time if it has missed its notice.
                 is_prompt = abs(float(when) - self._asked_at) < _PROMPT
             if self.stack and self._weight:
@@ -184,14 +184,14 @@ class Loader:
         if self._turn:
             self._turn.give_notice()
 
-    def look(self, rows: status.Rows, seconds: float) -> None:
+    def look(self, rows: Rows, seconds: float) -> None:
         copies: Dict[int, Status] = {}
-        for slot, live_words in rows:
-            words = live_words.copy()
-            copies[words.pid] = words
-            self.activities[activity(words)] += 1
-            if words.pid and words.pid not in self.workers:
-                self.workers[words.pid] = Worker(slot, words, live_words)
+        for slot, live_status in rows:
+            status = live_status.copy()
+            copies[status.pid] = status
+            self.activities[activity(status)] += 1
+            if status.pid and status.pid not in self.workers:
+                self.workers[status.pid] = Worker(slot, status, live_status)
         for worker in list(self.workers.values()):
             if worker.pid not in copies:
                 del self.workers[worker.pid]
@@ -237,7 +237,7 @@ class Rank(Process):
         self.loaders: Dict[int, Loader] = {}  # by number
         self.seconds = 0.0  # from the first look that found a loader to the latest one that did
         self.waits: List[Tuple[Loader, str]] = []  # those under way at the latest look, with causes
-        self._files: Dict[str, Tuple[Loader, Header, status.Rows]] = {}
+        self._files: Dict[str, Tuple[Loader, Header, Rows]] = {}
         self._gap = 0.0  # the seconds since the latest look that found a loader
 
     @property
@@ -260,7 +260,7 @@ class Rank(Process):
         for loader, header, rows in sorted(self._files.values(), key=lambda each: _totals(each[1])):
             loader.header, loader.latest = header, _totals(header)
             if header.waiting_since:
-                workers = [words.copy() for _, words in rows]
+                workers = [status.copy() for _, status in rows]
                 self.waits.append((loader, cause_of_wait(header, workers)))
         for loader in self.loaders.values():
             rows = [row for each, _, rows in self._files.values() if each is loader for row in rows]

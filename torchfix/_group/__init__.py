@@ -1,1 +1,1 @@
-"""Runs on every thread of the main process: the state that they share for one iterator."""
+"""What the threads of the main process share: each iterator's state, and the record of signals."""

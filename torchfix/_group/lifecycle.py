@@ -1,16 +1,32 @@
-"""The lifecycle of one iterator's workers. docs/architecture.md has its diagram.
+"""The phase of one iterator's workers, and how they are to be stopped.
 
-Finalizers, signal handlers and several threads all make transitions, so none of them takes a lock
-or waits. Each one only sets a value, which makes it safe to repeat after an interrupt. The phase
-follows from three such values, and so two transitions that race give one result in either order.
+Runs on any thread of the main process, in finalizers and in signal handlers.
+
+     STARTING ---- start ----> RUNNING
+        |     <-- restart ---     |
+       stop                      stop
+        v                         v
+     CANCELLED --- start ----> STOPPING ---- finish ----> STOPPED
+
+The caller makes `start` and `restart`, the supervisor `finish`, and anything may `stop`. A stop
+that comes while the caller is still forking has to wait, or a worker would start after the others
+have gone: that is CANCELLED.
+
+A finalizer can interrupt a thread that holds any lock, so no transition takes one, or waits. Each
+only sets a value, which makes it safe to repeat after an interrupt. The phase follows from three
+such values, and so two transitions that race give one result in either order.
 """
 
+import sys
 from enum import Enum
 from typing import FrozenSet, Optional, Type
 
 from .._base import clock
 
-AFTER_SIGTERM = 60.0  # For this long after a handled SIGTERM, every wait has a limit.
+# For this many seconds after a handled SIGTERM, every wait has a limit. Slurm, Kubernetes and
+# torchrun send SIGKILL after 30 s by default. A program that is still running after twice that has
+# only been asked to save.
+AFTER_SIGTERM = 60.0
 
 
 class Phase(Enum):
@@ -34,7 +50,7 @@ class Lifecycle:
         self.is_exiting = False  # The whole process is on its way out.
         self.is_interrupted = False  # A Ctrl-C has come since the last batch was handed out.
         self.is_preempted = False  # Since then, a wait has reached its limit after a SIGTERM.
-        self.past_interrupts: FrozenSet[int] = frozenset()  # ids of exceptions from before it
+        self._past_interrupts: FrozenSet[int] = frozenset()  # ids of exceptions from before it
 
     @property
     def phase(self) -> Phase:
@@ -108,8 +124,12 @@ class Lifecycle:
         self.is_interrupted, self._raised_at = True, clock.now()
 
     def hear_ctrl_c(self) -> None:
-        """The supervisor has learnt of a Ctrl-C. One that a call has just raised must not count
-        again, because the program may have resumed since."""
+        """The supervisor has learnt of a Ctrl-C.
+
+        If a call has just raised it, the program may have caught it and resumed before the
+        supervisor got to run, and it must not count again. Half a second is far longer than that
+        delay, and shorter than a person takes to see that the first Ctrl-C was caught.
+        """
         if clock.now() - self._raised_at >= 0.5:
             self.is_interrupted = True
 
@@ -120,7 +140,29 @@ class Lifecycle:
     def preempt(self) -> None:
         self.is_preempted = True
 
-    def resume(self, past_interrupts: FrozenSet[int]) -> None:
-        """The loader has begun or has handed out a batch, so it has its grace again."""
+    def resume(self) -> None:
+        """The loader has begun or has handed out a batch, so no earlier Ctrl-C hurries its stop."""
         self.is_interrupted = self.is_preempted = False
-        self.past_interrupts = past_interrupts
+        self._past_interrupts = _interrupts()
+
+    def is_unwinding_ctrl_c(self) -> bool:
+        """Whether this thread leaves its loop for a KeyboardInterrupt from since the last batch.
+
+        A program may run a whole loop inside its `except KeyboardInterrupt`, to validate before it
+        saves. That interrupt is older than the loop, and must not cut its workers short.
+        """
+        return not _interrupts() <= self._past_interrupts
+
+
+def _interrupts() -> FrozenSet[int]:
+    """The id of each KeyboardInterrupt that this thread is handling, or that went uncaught.
+
+    Keeping the exceptions themselves would keep their frames, and so the iterator.
+    """
+    error: Optional[BaseException]
+    seen = {}
+    for error in (sys.exc_info()[1], getattr(sys, "last_value", None)):
+        while error is not None and id(error) not in seen:
+            seen[id(error)] = isinstance(error, KeyboardInterrupt)
+            error = error.__context__
+    return frozenset(filter(seen.get, seen))

@@ -1,18 +1,65 @@
-"""Runs on the thread that imports a framework, or that calls `enable` or `disable`.
+"""Turn torchfix on and off, and notice when the program imports a framework.
 
-This may run in every Python process of an environment. So it loads nothing more than the import
-watcher until a framework has been imported.
+Runs on the thread that imports a framework, or that calls `enable` or `disable`.
+
+With the start-up hook, this runs in every Python process of an environment, and most never import
+torch. So it loads nothing more until one does. wrapt has import hooks like our `Watcher`, but
+importing wrapt takes up to 110 ms.
 """
 
 import os
 import sys
 from _thread import RLock
 
-from .imports import Watcher
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from importlib.abc import Loader
+    from importlib.machinery import ModuleSpec
     from types import ModuleType
+    from typing import Any, Callable, Container, Optional, Set
+
+
+class Watcher:
+    """An entry for `sys.meta_path`. It finds nothing itself: it wraps what the others find."""
+
+    def __init__(self, names: "Container[str]", callback: "Callable[[ModuleType], None]") -> None:
+        self._names, self._callback = names, callback
+        self._asking: "Set[str]" = set()
+
+    def find_spec(
+        self, name: str, path: object = None, target: object = None
+    ) -> "Optional[ModuleSpec]":
+        # Other hooks (wrapt's, pytest's) ask the whole chain too, and so come back here.
+        if name not in self._names or name in self._asking:
+            return None
+        from importlib.util import find_spec
+
+        self._asking.add(name)
+        try:
+            spec = find_spec(name)
+        finally:
+            self._asking.discard(name)
+        # For a reload, find_spec returns the module's own spec, whose loader must stay as it is.
+        if spec is None or name in sys.modules or not hasattr(spec.loader, "exec_module"):
+            return None
+        spec.loader = _Loader(spec.loader, self._callback)  # type: ignore[arg-type,assignment]
+        return spec
+
+
+class _Loader:
+    def __init__(self, loader: "Loader", callback: "Callable[[ModuleType], None]") -> None:
+        self._loader, self._callback = loader, callback
+
+    if not TYPE_CHECKING:  # The type checker would then let this have any attribute.
+
+        def __getattr__(self, name):
+            return getattr(self._loader, name)
+
+    def exec_module(self, module: "Any") -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        self._callback(module)
+
 
 VERSION = "0.2.0"  # This is here because Meta's linter can overwrite the package's `__init__`.
 FRAMEWORKS = {
@@ -59,14 +106,14 @@ def disable() -> None:
 
 
 def has_run_loader() -> bool:
-    return f"{_PACKAGE}._caller.registry" in sys.modules
+    return f"{_PACKAGE}._caller.stopping" in sys.modules
 
 
 def release_all() -> None:
     if has_run_loader():
-        from .._caller import registry
+        from .._caller import stopping
 
-        registry.release_all()
+        stopping.release_all()
 
 
 def release(thing: object) -> None:
@@ -77,9 +124,9 @@ def release(thing: object) -> None:
         kind = type(thing).__name__
         raise TypeError(f"torchfix.release() takes a DataLoader or its iterator, not {kind}")
     if has_run_loader():
-        from .._caller import registry
+        from .._caller import stopping
 
-        registry.release(loader)
+        stopping.release(loader)
 
 
 def _on_import(module: "ModuleType") -> None:

@@ -1,5 +1,7 @@
 """Patch a framework in two steps, and record why one stays stock.
 
+Runs on the thread that imports the framework, and on each that starts a loader.
+
 When a framework is imported, one constructor gets a small gate. The first loader with workers that
 passes the gate loads the fixes and wrapt, and applies the other patches. So `import torch` and
 `num_workers=0` pay for almost nothing.
@@ -13,12 +15,11 @@ from typing import TYPE_CHECKING, Any, Dict, Optional
 
 from .. import _adapters
 from .._base import settings
-from .._base.layout import Construction, Layout
-from .._base.patch import Site
-from . import patches, table
+from .._contract import Layout, Site
+from . import table
 
 if TYPE_CHECKING:
-    from .._caller.iterators import Constructor
+    from .._caller.construction import Constructor
 
 
 class Target:
@@ -35,7 +36,7 @@ class Target:
         try:
             self.layout = _adapters.choose(self.name, self.version, self.module)
             self.layout.prepare_exit()
-            patches.apply(table.IMPORT, self.layout, self.module)
+            table.apply(table.IMPORT, self.layout, self.module)
             if "stall_report" in settings.Settings().fixes:
                 from .._channel import requests
 
@@ -55,10 +56,10 @@ class Target:
                 missing = stdlib.missing()
                 if missing:
                     return self._give_up(f"this Python has no {missing}")
-                from .._caller.iterators import Constructor
+                from .._caller.construction import Constructor
 
-                constructor = Constructor(self.layout)
-                patches.apply(table.LOAD, self.layout, self.module)
+                constructor = Constructor(self.layout, self.module)
+                table.apply(table.LOAD, self.layout, self.module)
             except Exception as error:
                 return self._give_up(f"patching failed with {error!r}")
             self.constructor = constructor
@@ -84,7 +85,7 @@ def attach(name: str, module: ModuleType) -> None:
 
 def detach_all() -> None:
     with _lock:
-        patches.undo()
+        table.undo()
         is_loaded = any(target.constructor for target in targets.values())
         if targets:
             from .._channel import requests
@@ -92,9 +93,9 @@ def detach_all() -> None:
             requests.refuse()
         targets.clear()
         if is_loaded:
-            from .._caller import methods
+            from .._caller import calls
 
-            methods.keep_for_running(patches.methods_for)
+            calls.keep_for_running(table.methods_for)
 
 
 def obstacle() -> Optional[str]:
@@ -108,10 +109,10 @@ def obstacle() -> Optional[str]:
 
 def note_stock(kind: str, reason: str) -> None:
     with suppress(Exception):  # The reason may be that our own modules do not load.
-        from .._reports import loaders, log
+        from .._reports import gather, log
 
         log.use_file(settings.Settings().log_file)
-        loaders.note_stock(kind, reason)
+        gather.note_stock(kind, reason)
         log.flush()
 
 
@@ -123,14 +124,16 @@ def hide_from_dynamo() -> None:
 
 
 def gate(site: Site) -> object:
-    from .._base.deferral import deferral  # `status()` has no need of this, or of ctypes.
+    """The constructor's wrapper. It is a plain function, because a wrapt wrapper would load
+    wrapt."""
+    from .._group.deferral import deferral  # `status()` has no need of this, or of ctypes.
 
     layout, target = site.layout, targets[site.layout.framework]
 
     def __init__(self: object, *args: Any, **kwargs: Any) -> None:
-        call = Construction(target.module, self, site.bind(self), args, kwargs)
+        call = layout.construction(site, self, args, kwargs)
         is_open = targets.get(target.name) is target and not target.problem
-        if not is_open or layout.worker_count(call) <= 0:
+        if not is_open or call.worker_count() <= 0:
             return call.init(*args, **kwargs)
         reason = obstacle()
         if reason:
@@ -144,7 +147,7 @@ def gate(site: Site) -> object:
             return call.init(*args, **kwargs)
         try:
             with _lock:
-                patches.apply(table.EACH, layout, target.module)
+                table.apply(table.EACH, layout, target.module)
             target.constructor.run(call)
         except BaseException as error:
             target.constructor.abandon(self, error)

@@ -1,4 +1,9 @@
-"""Which report is given when. A report that fails never costs the run."""
+"""Which report is given when.
+
+Runs on the supervisor or the caller, whichever sees the event. A report reads the program's own
+objects, and those can fail at anything. So each step is guarded: a report that fails never costs
+the run.
+"""
 
 import json
 from contextlib import suppress
@@ -6,13 +11,13 @@ from threading import main_thread
 from typing import Optional, Sequence, Tuple, Type
 
 from .._base import clock, frames, system
-from .._base.naming import EventKeys
-from .._channel import failures, requests, status
-from .._group.group import Call, WorkerGroup
-from .._group.handle import Loss, WorkerHandle
-from . import death, gather, loaders, log, stacks, stall
+from .._channel import pickling, requests
+from .._channel.status import State
+from .._contract import EventKeys
+from .._group.group import Call, Loss, WorkerGroup, WorkerHandle
+from . import gather, log, texts
 from .facts import Worker
-from .stall import Report
+from .texts import Report
 
 LONG_WAIT = 5.0  # After a wait this long, a Ctrl-C or a SIGTERM says where the worker was.
 _TERM = system.TERM.name
@@ -63,7 +68,8 @@ def on_timeout(group: WorkerGroup, error: BaseException, waited: float) -> None:
 
 def on_last_try(group: WorkerGroup, error: BaseException, waited: float) -> None:
     """A batch has timed out in each of its tries, and the latest worker has been killed for it."""
-    keys = next((worker.timeout.keys for worker in group.workers if worker.timeout), {})
+    killed = (worker.timeout for worker in group.workers if worker.timeout)
+    keys = next((each.keys for each in killed if str(error).startswith(each.error)), {})
     _log_timeout(str(error), waited, keys)
 
 
@@ -72,7 +78,7 @@ def _log_timeout(text: str, waited: float, keys: EventKeys) -> None:
 
 
 def timeout_text(group: WorkerGroup, seconds: float) -> str:
-    """For a time-out that we raise. It begins with torch's words, which programs match."""
+    """For a time-out that we raise. It begins with torch's text, which programs match."""
     return _explain_timeout(group, f"DataLoader timed out after {seconds} seconds")[0]
 
 
@@ -115,7 +121,7 @@ def _with_state(group: WorkerGroup, text: str, limit: str) -> Tuple[str, EventKe
 def on_slow_stop(workers: Sequence[Worker], waited: float, grace: float) -> None:
     limit = f", and gives them up to {_span(grace)}" if grace < float("inf") else ""
     headline = f"DataLoader has waited {_span(waited)} for its workers to stop{limit}."
-    lines = stall.list_workers([(stall.doing(worker), ()) for worker in workers])
+    lines = texts.list_workers([(texts.stopping_line(worker), ()) for worker in workers])
     report = Report([*lines, "  Ctrl-C skips the wait."], _first_loading(workers))
     _report("slow_stop", headline, report, waited)
 
@@ -123,35 +129,41 @@ def on_slow_stop(workers: Sequence[Worker], waited: float, grace: float) -> None
 def on_stopped(losses: Sequence[Worker], method: str) -> None:
     if losses:
         headline = "DataLoader workers were stopped at the end of their grace."
-        lines = stall.list_workers([(stall.doing(worker), worker.stack) for worker in losses])
-        text = "\n".join([headline, *lines, stall.stop_advice(losses, method)])
+        lines = texts.list_workers(
+            [(texts.stopping_line(worker), worker.stack) for worker in losses]
+        )
+        text = "\n".join([headline, *lines, texts.stop_advice(losses, method)])
         log.emit("cut_short", text, **_keys(_first_loading(losses)))
 
 
 def _first_loading(workers: Sequence[Worker]) -> Worker:
-    return min(workers, key=lambda worker: worker.state != status.LOADING)
+    return min(workers, key=lambda worker: worker.state != State.LOADING)
 
 
 def on_kill(group: WorkerGroup, worker: WorkerHandle) -> None:
     text = f"DataLoader worker {worker.number} (pid {worker.pid}) did not stop, and was killed."
-    keys = _loss(group, worker, worker.pid, text, "").keys
+    keys: EventKeys = {}
+    with suppress(Exception):  # A task may be of a kind that the adapter does not expect.
+        keys = gather.worker(group, worker).event_keys
     log.emit("worker_kill", text, worker_pid=worker.pid, **keys)
 
 
 def on_death(group: WorkerGroup, worker: WorkerHandle, pid: int, code: Optional[int]) -> Loss:
-    facts = death.Death(pid, code, worker.status.order, has_started=worker.popen is not None)
-    text = death.headline(facts)
+    facts = texts.Death(pid, code, worker.status.order, has_started=worker.popen is not None)
+    text = texts.death_headline(facts)
     kind: Type[Exception] = RuntimeError
-    if worker.status.has_raised and worker.status.state == status.UNPICKLING:
-        kind, traceback = failures.read_back(gather.dump_of(worker))
-        text += f"\n{log.prefix()}{death.unpickling(worker.number, group.config.method, traceback)}"
+    if worker.status.has_raised and worker.status.state == State.UNPICKLING:
+        kind, traceback = pickling.error_from_text(gather.dump_of(worker))
+        text += f"\n{log.prefix()}" + texts.unpickling_error(
+            worker.number, group.config.method, traceback
+        )
     elif group.config.fixes.stall_report:
         with suppress(Exception):
-            lines = death.explain(
+            lines = texts.explain_death(
                 facts, gather.worker(group, worker), gather.evidence(group, worker)
             )
             text += f"\n{log.prefix()}" + "\n".join(lines)
-    loss = _loss(group, worker, pid, text, death.how(facts))._replace(kind=kind)
+    loss = _loss(group, worker, pid, text, texts.manner_of_death(facts))._replace(kind=kind)
     log.emit("worker_death", text, worker_pid=pid, **loss.keys)
     return loss
 
@@ -160,15 +172,12 @@ def _loss(group: WorkerGroup, worker: WorkerHandle, pid: int, error: str, how: s
     keys: EventKeys = {}
     with suppress(Exception):  # An index may have a `__repr__` of its own.
         facts = gather.worker(group, worker)
-        how, keys = f"{how}. It {death.doing(facts)}", _keys(facts)
+        how, keys = f"{how}. It {texts.doing(facts)}", _keys(facts)
     return Loss(pid, error, " ".join(how.split()), keys=keys)  # That may have several lines.
 
 
 def _keys(worker: Optional[Worker]) -> EventKeys:
-    with suppress(Exception):  # An index may have a `__repr__` of its own.
-        if worker is not None:
-            return {"worker": worker.number, **worker.sample_keys}
-    return {}
+    return worker.event_keys if worker else {}
 
 
 def on_replacement(old: WorkerHandle, new: WorkerHandle, outcome: str) -> None:
@@ -189,7 +198,7 @@ def on_inspect(groups: Sequence[WorkerGroup]) -> None:
     """The answer is the main thread's stack, and then one line of JSON."""
     text = frames.dump(frames.snapshot(main_thread().ident))
     with suppress(Exception):  # An index may have a `__repr__` of its own.
-        facts = {"rank": log.rank(), "loaders": loaders.describe_all(groups)}
+        facts = {"rank": log.rank(), "loaders": gather.all_loaders(groups)}
         text += json.dumps(facts).encode() + b"\n"
     with suppress(OSError):
         requests.answer(text)
@@ -203,17 +212,17 @@ def _describe(
     with suppress(Exception):
         if call and call.starting is not None:
             line = f"  The main process is still starting worker {call.starting}, by {method}."
-            return Report([line, *stacks.render(gather.stack_of(call.thread))])
+            return Report([line, *texts.render_stack(gather.stack_of(call.thread))])
         if call and not call.is_waiting and not is_stopping:
             where = "in the sampler, or in unpickling a batch"
             line = f"  The main process is stuck {where}; no worker is:"
-            return Report([line, *stacks.render(gather.stack_of(call.thread))])
+            return Report([line, *texts.render_stack(gather.stack_of(call.thread))])
         if group.pin.thread and group.pin.is_busy() and not is_stopping:
             stack = gather.stack_of(group.pin.thread.ident)
             line = "  The pin-memory thread is stuck; no worker is:"
-            return Report([] if stacks.in_debugger(stack) else [line, *stacks.render(stack)])
+            return Report([] if texts.in_debugger(stack) else [line, *texts.render_stack(stack)])
         workers = gather.stuck_workers(group, patience)
-        return stall.describe(workers, gather.owed(group), is_stopping, method, limit)
+        return texts.stall_report(workers, gather.outstanding(group), is_stopping, method, limit)
     return Report([])
 
 

@@ -1,5 +1,7 @@
 """Where an event goes: to the logger `torchfix`, and to TORCHFIX_LOG_FILE.
 
+Runs on any thread of the main process, and in finalizers. The writing has threads of its own.
+
 A handler, stderr or a network file system can block for ever, and the supervisor must not. So each
 of the two destinations has a queue, and a thread for as long as that queue is not empty.
 """
@@ -21,7 +23,7 @@ from typing import Callable, Deque, Mapping, Optional, Tuple
 
 from .._base import clock, settings, signals
 
-FORMAT = 1  # of the file's lines. docs/logging.md is its specification.
+FORMAT = 1  # of the file's lines. docs/reference.md is its specification.
 LEVELS = {
     "stall": logging.WARNING,
     "recovery": logging.INFO,
@@ -53,7 +55,7 @@ class _Queue:
     def put(self, write: Callable[[], None]) -> None:
         if self._pid != os.getpid():  # The parent's thread has not come along into this fork.
             _Queue.__init__(self)
-        if len(self._writes) < 10000:
+        if len(self._writes) < 10000:  # A handler that is stuck for good must not fill the memory.
             self._writes.append((clock.now(), write))
         if not self._writing.locked():
             try:

@@ -1,25 +1,36 @@
-"""Add the cause and the cure to an error that has kept a worker from starting."""
+"""Explain a worker's start that fails or hangs.
 
+Runs on the caller.
+
+Python's own errors say too little here: "Cannot allocate memory", "cannot pickle '_thread.lock'
+object", or nothing at all. We add the cause and the cure to the error that the program gets anyway,
+so its type stays what programs catch.
+"""
+
+import ctypes
 import errno
+import os
 import reprlib
+import sys
 from collections import deque
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any, Dict, Iterator, Optional, Set, Tuple
+from typing import Any, Callable, Dict, Iterator, Optional, Set, Tuple
 
-from .._base.config import Config
-from .._base.deferral import deferral
-from .._base.layout import code_of, names_in
-from .._channel import by_value
-from .._channel.arguments import Arguments
+from .._base import frames, processes, signals, system
+from .._base.frames import names_in
+from .._channel.link import Arguments, Pickler
+from .._contract import Config
+from .._group.deferral import deferral
+from .._group.group import WorkerGroup
 from . import log
 
 _REFUSALS = {
     errno.EAGAIN: "raise the limit on processes and threads (`ulimit -u`, Docker: --pids-limit)",
     errno.ENOMEM: "free some memory",
 }
-_NAMES = {"init_fn": "worker_init_fn", "initargs": "dataset"}  # users' words for the framework's
+_NAMES = {"init_fn": "worker_init_fn", "initargs": "dataset"}  # users' names for the framework's
 
 
 def explain_refusal(error: OSError, config: Config, worker: int) -> None:
@@ -40,7 +51,7 @@ def explain_pickling(config: Config, arguments: Arguments, error: Exception) -> 
     # No one object is to blame for the first two. With several arguments, a program may need each.
     is_other = isinstance(error, (MemoryError, RecursionError)) or len(error.args) > 1
     finder = _Finder()
-    if is_other or deferral.has_forced(error) or finder.can_pickle(arguments):
+    if is_other or deferral.was_forced(error) or finder.can_pickle(arguments):
         return
     culprit, kind = finder.last, type(finder.last)
     path = _path(_named(arguments), culprit, finder.seen)
@@ -62,7 +73,7 @@ def explain_pickling(config: Config, arguments: Arguments, error: Exception) -> 
     error.args = (f"{error}\n{log.prefix()}{note}",)
 
 
-class _Finder(by_value.Pickler):
+class _Finder(Pickler):
     """Pickles once more, to see at which object that fails. No path leads through any other."""
 
     def __init__(self) -> None:
@@ -83,8 +94,7 @@ class _Finder(by_value.Pickler):
 
 
 def _named(arguments: Arguments) -> Dict[str, object]:
-    code = code_of(arguments.loop)
-    named = dict(zip(code.co_varnames[: code.co_argcount] if code else (), arguments.args))
+    named = dict(zip(frames.parameters(arguments.loop), arguments.args))
     if "dataset_holder" in named:  # From torch 2.14, it comes in a list.
         named["dataset"] = named.pop("dataset_holder")[0]
     return {_NAMES.get(name, name): thing for name, thing in named.items()}
@@ -127,3 +137,93 @@ def _parts(thing: Any) -> Iterator[Tuple[str, object]]:
             yield f".{name}", member
         elif not name.startswith("__"):  # one of its `__slots__`
             yield f".{name}", getattr(thing, name, None)
+
+
+# A hang inside `fork`.
+#
+# A library's fork hook can wait for a lock for ever, and no Python code can run meanwhile, on any
+# thread. So a kernel timer sends a private signal, and faulthandler prints the stack from its C
+# handler. `faulthandler.dump_traceback_later` would do the same, but there is only one of those,
+# and it belongs to the program or to pytest. faulthandler prints nothing but frames, so our message
+# is the file name of a frame.
+#
+# On Python 3.11 that handler can crash a thread that is calling Python functions, as a slow fork
+# hook may be. So each call restarts the timer, and it fires only when the frames have long stood
+# still.
+
+
+_CLOCK_MONOTONIC, _SIGEV_THREAD_ID = 1, 4
+# A `struct itimerspec`: the seconds and nanoseconds of the interval, and then of the first expiry.
+_Times = ctypes.c_long * 4
+
+
+class _Event(ctypes.Structure):
+    """A `struct sigevent`, padded to at least its 64 bytes."""
+
+    _fields_ = (
+        ("value", ctypes.c_void_p),
+        ("signum", ctypes.c_int),
+        ("notify", ctypes.c_int),
+        ("thread", ctypes.c_int),
+        ("padding", ctypes.c_int * 12),
+    )
+
+
+@lru_cache(maxsize=None)
+def _timers() -> Optional[ctypes.CDLL]:
+    """The library with POSIX timers."""
+    if sys.platform != "linux":
+        return None
+    try:
+        return system.libc if hasattr(system.libc, "timer_create") else ctypes.PyDLL("librt.so.1")
+    except OSError:
+        return None
+
+
+class ForkAlarm:
+    """One serves all of a loader's forks, as a page that is touched between two is copied again."""
+
+    def __init__(self, group: WorkerGroup) -> None:
+        self._seconds = seconds = min(group.config.stall, 1e9)
+        is_safe = seconds and signals.register_dump(signals.FORK_ALARM, 2, all_threads=False)
+        self._library = _timers() if is_safe else None
+        thread = processes.thread_id()
+        self._timer, self._prefix = ctypes.c_void_p(), log.prefix()
+        self._on, self._off = _Times(0, 0, int(seconds), int(seconds % 1 * 1e9)), _Times()
+        event = _Event(None, signals.FORK_ALARM, _SIGEV_THREAD_ID, thread)
+        arguments = _CLOCK_MONOTONIC, ctypes.byref(event), ctypes.byref(self._timer)
+        if not self._library or not thread or self._library.timer_create(*arguments):
+            self._library = None
+
+    def call(self, worker: int, start: Callable[[], None]) -> None:
+        library, pid = self._library, os.getpid()
+        if library is None or sys.getprofile() is not None:  # We need the profiler's place.
+            return start()
+
+        def restart(frame: object, event: str, argument: object) -> None:
+            if os.getpid() != pid:
+                sys.setprofile(None)
+            elif event == "call":
+                library.timer_settime(self._timer, 0, self._on, None)
+
+        try:
+            sys.setprofile(restart)
+            exec(_announcing(self._prefix, worker, self._seconds), {"start": start})
+        finally:
+            sys.setprofile(None)
+            library.timer_settime(self._timer, 0, self._off, None)
+
+    def close(self) -> None:
+        library, self._library = self._library, None
+        if library is not None:
+            library.timer_delete(self._timer)
+
+
+@lru_cache(maxsize=256)
+def _announcing(prefix: str, worker: int, seconds: float) -> CodeType:
+    message = (
+        f"<{prefix}starting DataLoader worker {worker}. If this stack came unasked, "
+        f"fork has hung for {seconds:g} s, likely on a lock in a library's fork hook. "
+        "Set TORCHFIX_START_METHOD=spawn to start workers without fork>"
+    )
+    return compile("start()", message, "exec")

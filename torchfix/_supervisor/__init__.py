@@ -1,1 +1,1 @@
-"""Runs on our own thread in the main process, of which each iterator has one."""
+"""Our own thread in the main process, the *supervisor*, of which each iterator has one."""

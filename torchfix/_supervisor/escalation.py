@@ -1,9 +1,15 @@
 """How a worker that has to go is made to go. `Escalation.advance` has the stages in order.
 
-There are two ways. After a Ctrl-C or `release()` the user wants it gone: it is unwound by a
-KeyboardInterrupt, and killed with its children if that fails. After a plain `break` nobody has
+Runs on the supervisor.
+
+Stock torch waits 5 s for one worker, sends it a SIGTERM, and turns to the next. So eight stuck
+workers take 40 s, and one that ignores SIGTERM is never ended. Here all go through the same stages
+at once.
+
+There are two ways. After a Ctrl-C or `release()` the user wants the worker gone: it is *unwound* by
+a KeyboardInterrupt, and killed with its children if that fails. After a plain `break` nobody has
 asked for that, and a dataset's bare `except:` would take the exception for a corrupt file. So that
-worker gets the time that stock gives it, and is then terminated as on stock.
+worker gets the time that stock gives it, the *grace*, and is then terminated as on stock.
 """
 
 import os
@@ -13,13 +19,12 @@ from typing import Dict, List, Optional, Set
 
 from .._base import clock, processes, system
 from .._base.settings import DEFAULT_GRACE
-from .._channel import control, status
-from .._group.group import WorkerGroup
-from .._group.handle import WorkerHandle
-from .._reports import events, gather, locks
+from .._channel.status import ASK_UNWIND, Order, State
+from .._group.group import WorkerGroup, WorkerHandle
+from .._reports import events, gather, probes
 from .._reports.facts import Stack, Worker
 
-REPEAT = 0.05  # the time between nudges, and between looks at workers on their way out
+REPEAT = 0.05  # the time between wake signals, and between looks at workers on their way out
 TO_ANSWER = 0.25  # A worker that has not obeyed its order by then is stuck in native code,
 TO_ANSWER_IF_BUSY = 1.0  # unless it is computing or reading a disk, and so may yet return.
 TO_CLEAN_UP = 2.0  # the time for `finally` blocks that have begun, and again for exit hooks
@@ -31,7 +36,7 @@ class _Stop:
     """The progress of one worker that has had its order."""
 
     def __init__(self) -> None:
-        self.ordered_at = self.nudged_at = clock.now()
+        self.ordered_at = self.woken_at = clock.now()
         self.unwound_at: Optional[float] = None
         self.killed_at: Optional[float] = None
 
@@ -63,21 +68,21 @@ class Escalation:
                 if worker.timeout:
                     self._kill_stuck(worker)
                 elif worker.is_terminated:
-                    self.order(worker, status.TERMINATE)
+                    self.order(worker, Order.TERMINATE)
                 elif is_hurried:
-                    self.order(worker, status.UNWIND)
+                    self.order(worker, Order.UNWIND)
                 elif overrun >= (0 if worker.is_busy else TO_CLEAN_UP):
                     facts = gather.worker(self._group, worker)._replace(
                         stack=(self._stacks or {}).get(worker.pid, ()),
-                        is_deadlocked=locks.is_surely_deadlocked(worker.pid, worker.status.helper),
+                        is_deadlocked=probes.is_surely_deadlocked(worker.pid, worker.status.helper),
                     )
                     self.cut_short.append(facts)
-                    self.order(worker, status.TERMINATE)
+                    self.order(worker, Order.TERMINATE)
             elif stop.killed_at is None:
                 # 3. A signal makes it read the order, and is repeated as it may come at a bad time.
                 if not lifecycle.is_aborted and not _is_overdue(worker, stop, now):
-                    if now - stop.nudged_at >= REPEAT:
-                        stop.nudged_at = now
+                    if now - stop.woken_at >= REPEAT:
+                        stop.woken_at = now
                         _remind(worker)
                 # 4. It is killed.
                 else:
@@ -86,19 +91,19 @@ class Escalation:
             # 5. If it outlives even that, nobody waits for it.
             elif now - stop.killed_at > TO_DIE:
                 worker.give_up()
-        unwound = [worker.pid for worker in overdue if worker.status.order == status.UNWIND]
+        unwound = [worker.pid for worker in overdue if worker.status.order == Order.UNWIND]
         if unwound:
             processes.kill_trees(unwound)
         for worker in overdue:
             processes.send(worker.pid, processes.KILL)
-            if worker.status.state >= status.INITIALIZING:
+            if worker.status.state >= State.INITIALIZING:
                 events.on_kill(self._group, worker)
 
     def order(self, worker: WorkerHandle, order: int) -> None:
         """Tell a worker to unwind, to exit, or to die of a signal. The first order stands."""
         if worker not in self._stops:
             worker.status.order, self._stops[worker] = order, _Stop()
-            if order == status.TERMINATE and not _obeys(worker):
+            if order == Order.TERMINATE and not _obeys(worker):
                 processes.send(worker.pid, signal.SIGTERM)
             _remind(worker)
 
@@ -121,6 +126,7 @@ class Escalation:
             self._has_said_why = True
             events.on_slow_stop([gather.worker(group, worker) for worker in live], waited, grace)
         # Doing this just before the end of the grace keeps it from making the stop any longer.
+        # It takes two attempts of `TO_LOOK`, and a watch between them that is shorter than one.
         is_near_end = waited + 3 * TO_LOOK >= grace
         if is_near_end and self._stacks is None and group.config.fixes.stall_report:
             self._stacks = {}
@@ -129,6 +135,7 @@ class Escalation:
         return waited - grace
 
     def _grace(self) -> float:
+        """The seconds that the workers have in all."""
         config, lifecycle = self._group.config, self._group.lifecycle
         if lifecycle.is_preempted:
             return 0
@@ -142,34 +149,36 @@ class Escalation:
         return min(config.layout.stop_seconds(busy), limit)
 
 
-def nudge(worker: WorkerHandle) -> None:
+def wake_worker(worker: WorkerHandle) -> None:
     """End the system call that the worker is in, so that its Python handlers run."""
     if os.name == "posix":
-        processes.send(worker.pid, system.NUDGE)
+        processes.send(worker.pid, system.WAKE_SIGNAL)
     else:  # There, only a thread of its own can signal a process.
-        worker.ask(control.ASK_UNWIND)
+        worker.ask(ASK_UNWIND)
 
 
 def _obeys(worker: WorkerHandle) -> bool:
     """To be terminated, a worker with a SIGTERM handler that is not ours gets that signal."""
-    words = worker.status
-    return words.order != status.TERMINATE or bool(words.follows >> signal.SIGTERM & 1)
+    status = worker.status
+    return status.order != Order.TERMINATE or bool(status.follows >> signal.SIGTERM & 1)
 
 
 def _remind(worker: WorkerHandle) -> None:
-    words = worker.status
-    if _obeys(worker) and not (words.order == status.UNWIND and words.state >= status.LEAVING):
-        nudge(worker)
+    """Wake a worker, unless it is already running its `finally` blocks."""
+    status = worker.status
+    if _obeys(worker) and not (status.order == Order.UNWIND and status.state >= State.LEAVING):
+        wake_worker(worker)
 
 
 def _is_overdue(worker: WorkerHandle, stop: _Stop, now: float) -> bool:
-    state, is_unwound = worker.status.state, worker.status.order == status.UNWIND
-    if state < status.INITIALIZING:  # It is still importing, so the dataset has nothing to lose.
+    """Whether a worker that has had its order is now to be killed."""
+    state, is_unwound = worker.status.state, worker.status.order == Order.UNWIND
+    if state < State.INITIALIZING:  # It is still importing, so the dataset has nothing to lose.
         return True
-    if is_unwound and state == status.DONE:
+    if is_unwound and state == State.DONE:
         stop.unwound_at = stop.unwound_at or now
         return now - stop.unwound_at >= TO_CLEAN_UP
-    if (is_unwound and state == status.LEAVING) or not _obeys(worker):
+    if (is_unwound and state == State.LEAVING) or not _obeys(worker):
         return now - stop.ordered_at >= TO_CLEAN_UP
     is_busy = processes.state(worker.pid) in ("R", "D", "")  # Without /proc, it may be.
     return now - stop.ordered_at >= (TO_ANSWER_IF_BUSY if is_busy else TO_ANSWER)

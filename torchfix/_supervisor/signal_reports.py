@@ -1,23 +1,30 @@
 """Decide whose signal a worker has got: it is the job's only if the main process got it too.
 
+Runs on the supervisor.
+
 A terminal or a scheduler signals every process, and then the worker has to live on. But numba ends
 a forked worker with `raise(SIGTERM)`, and if that worker is spared, numba returns zeros. A
-dataset's watchdog and an operator's `kill` also mean only the worker.
+dataset's watchdog and an operator's `kill` also mean only the worker. Python does not tell a
+handler who has sent its signal, so we compare notes:
 
-Each side reports a signal as soon as its C handler runs. The two reports can come in either order,
-so each waits `WINDOW` for the other. `_worker/handlers.py` waits for the verdict and acts on it.
+    worker's C handler        writes the signal's number to its control socket
+    worker's Python handler   writes it again with `ASKING`, and waits for the verdict
+    main process's C handler  writes the number to the pipe of `_group/received.py`
+
+The reports of the two processes can come in either order, so each waits `WINDOW` for the other.
+`_worker/handlers.py` acts on the verdict.
 """
 
 import signal
 from typing import Dict, Set, Tuple
 
-from .._base import clock, processes, received, signals, system
-from .._base.deferral import deferral
-from .._channel import control, status
-from .._group.group import WorkerGroup
-from .._group.handle import WorkerHandle
+from .._base import clock, processes, signals, system
+from .._channel.status import ASKING, State, Whose
+from .._group import received
+from .._group.deferral import deferral
+from .._group.group import WorkerGroup, WorkerHandle
 from .._reports import events
-from .escalation import Escalation, nudge
+from .escalation import Escalation, wake_worker
 
 # Slurm signals one process after another, and a container's CPU limit can stop it for 0.1 s between
 # two. A signal to one worker takes effect this much later than on stock.
@@ -50,13 +57,14 @@ class SignalReports:
             if not reports:
                 return False
             for report in reports:
-                key, is_asking = (worker, report & ~control.ASKING), report & control.ASKING
+                key, is_asking = (worker, report & ~ASKING), report & ASKING
                 # If the dataset has taken the wake-up descriptor, the request is the only report.
                 if key[1] in system.GROUP and not (is_asking and key in self._unasked):
                     self._reported.setdefault(key, clock.now())
                 (self._unasked.discard if is_asking else self._unasked.add)(key)
 
     def judge(self) -> None:
+        """Match the reports so far, and give each verdict that is due."""
         now = clock.now()  # All that had come by this time is read below.
         pending = received.pending() if self._reported else ()
         seen, self._seen = self._seen, received.read()
@@ -69,11 +77,11 @@ class SignalReports:
             self.read(key[0])
         for key, when in list(self._reported.items()):
             if key in self._expected or key[1] in pending:
-                news += self._settle(key, status.JOBS)
+                news += self._settle(key, Whose.JOB)
             elif received.could_miss(key[1]):
-                news += self._settle(key, status.UNSURE)
+                news += self._settle(key, Whose.UNKNOWN)
             elif now - when > WINDOW:
-                self._settle(key, status.OWN)
+                self._settle(key, Whose.WORKER)
         self._expected = {key: when for key, when in self._expected.items() if now - when <= WINDOW}
         self._unasked = {key for key in self._unasked if not key[0].loss}
         for worker in self._tickets.keys() - {worker for worker, _ in self._reported}:
@@ -89,12 +97,12 @@ class SignalReports:
         del self._reported[key]
         worker.status.set_verdict(signum, verdict)
         is_ours = worker.status.follows >> signum & 1  # Otherwise the dataset has a handler.
-        if verdict == status.OWN:
+        if verdict == Whose.WORKER:
             # Our handler has not run, so the worker is in native code or in a system call.
             if is_ours and key in self._unasked and worker.is_live:
                 is_fatal = worker.status.dies_of >> signum & 1
-                self._escalation.order(worker, signum) if is_fatal else nudge(worker)
-        elif verdict == status.JOBS or not signals.is_ignored(signum):
+                self._escalation.order(worker, signum) if is_fatal else wake_worker(worker)
+        elif verdict == Whose.JOB or not signals.is_ignored(signum):
             if is_ours and signum == system.TERM:
                 self._group.lifecycle.hear_sigterm()
             return (signum,)
@@ -104,5 +112,5 @@ class SignalReports:
 def _is_held_up(worker: WorkerHandle, signum: int) -> bool:
     """A worker that is starting, stopped or stuck on a disk takes its signal much later."""
     pending = processes.details(worker.pid).get("ShdPnd", "0") if worker.is_live else "0"
-    is_starting = worker.status.state == status.STARTING and not worker.loss
+    is_starting = worker.status.state == State.STARTING and not worker.loss
     return is_starting or processes.in_mask(pending, signum)

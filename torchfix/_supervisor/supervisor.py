@@ -1,25 +1,35 @@
-"""The supervisor: one sleeping thread for each group, which does all the waiting for workers.
+"""One sleeping thread for each group, which does all the waiting for workers.
 
-It hears their signals, notices deaths and stalls, and carries out a stop. It starts with the group,
-because a finalizer cannot safely start a thread, and Python 3.12 refuses to during shutdown.
+Runs on the supervisor. The caller only starts, pauses and joins it.
+
+Stock torch learns of a worker's death from a SIGCHLD handler, which raises into whatever code is
+running, and nothing at all watches a loader that hangs. A thread can do both without disturbing the
+program. Each of its rounds is the same:
+
+1. If workers have to go, take each one a stage further (`escalation`).
+2. Sleep until a worker reports a signal or exits, someone wakes us, or a deadline is due.
+3. Say whose each signal is (`signal_reports`), and note each death.
+4. See whether the call that is under way has stalled (`StallClock`).
+
+It starts with the group, and not when a stop needs it. A finalizer cannot safely start a thread,
+and Python 3.12 refuses to during shutdown.
 """
 
 import os
 import threading
 from contextlib import suppress
 from functools import partial
-from typing import Dict, List, Optional, Tuple
+from typing import Callable, Dict, List, Optional, Tuple
 
-from .._base import clock, processes, received, signals, stdlib
-from .._base.protocols import Source
+from .._base import clock, processes, signals, stdlib, system
+from .._base.protocols import Readable
 from .._base.settings import DEFAULT_GRACE
-from .._group.group import WorkerGroup
-from .._group.handle import WorkerHandle
+from .._group import received
+from .._group.group import Call, WorkerGroup, WorkerHandle
 from .._group.lifecycle import Phase
 from .._reports import events, gather
 from .escalation import REPEAT, TO_CLEAN_UP, Escalation
 from .signal_reports import SignalReports
-from .stall_clock import StallClock
 
 NAME = "torchfix-supervisor"
 _BLOCKED = 5.0  # A thread that makes no round while it is awaited this long is taken for blocked.
@@ -33,7 +43,7 @@ class Supervisor:
         self._clock = StallClock(
             group.config.stall, gather.is_paused, partial(gather.has_deadlock, group)
         )
-        self._hung_up_at: Dict[Tuple[Source, WorkerHandle], float] = {}
+        self._hung_up_at: Dict[Tuple[Readable, WorkerHandle], float] = {}
         self._has_named_semaphores = group.config.method != "fork"
         self._thread: Optional[threading.Thread] = None
         self._is_pausing = False
@@ -122,7 +132,7 @@ class Supervisor:
         is_stopping = group.lifecycle.is_stop_requested
         # With that fix off, torch's SIGCHLD handler has to find a dead worker not yet reaped.
         may_reap = group.config.fixes.dead_worker or is_stopping
-        sources: Dict[Source, WorkerHandle] = {w.control: w for w in live}
+        sources: Dict[Readable, WorkerHandle] = {w.control: w for w in live}
         # `start()` may be waiting for a spawned worker that is waiting for a verdict on a signal.
         sources.update({w.control: w for w in group.workers if not w.popen})
         sources.update({w.popen.sentinel: w for w in live if w.popen})
@@ -138,7 +148,7 @@ class Supervisor:
         requests, news = group.requests, (received.pipe or [None])[0]
         ours = [each for each in (wakeup, requests, news) if each]
         still_open = [key[0] for key in sources.items() if key not in hang_ups]
-        for source in processes.readable([*ours, *still_open], seconds):
+        for source in system.readable([*ours, *still_open], seconds):
             if source is wakeup:
                 wakeup.recv_bytes()
             elif requests and source is requests:
@@ -157,6 +167,7 @@ class Supervisor:
         return polled_at
 
     def _on_exit(self, worker: WorkerHandle) -> None:
+        """A worker that has exited is a loss, unless the framework or a stop has told it to."""
         group, code = self.group, worker.popen.exit_code if worker.popen else None
         has_retired = worker.number in group.traffic.retired and not code
         if group.config.fixes.dead_worker and not (
@@ -169,6 +180,8 @@ class Supervisor:
         group.pin.news.wake()
 
     def _finish(self) -> None:
+        """Wait for the pin thread, which may be inside a batch's own `pin_memory`, and close
+        everything."""
         group = self.group
         try:
             events.on_stopped(self._escalation.cut_short, group.config.method)
@@ -185,3 +198,50 @@ class Supervisor:
         finally:
             group.close()
             self._registry.remove(self)
+
+
+_DEADLOCK_CHECK = 4.0  # the seconds between looks for a deadlock, until a call has had a report
+
+
+class StallClock:
+    """Times the call that is under way, at no cost to that call. A pause does not count."""
+
+    def __init__(
+        self, threshold: float, is_paused: Callable[[Call], bool], has_deadlock: Callable[[], bool]
+    ) -> None:
+        self._threshold, self._is_paused = threshold, is_paused
+        self._has_deadlock = has_deadlock
+        self._call: Optional[Call] = None
+        self._looked_at = clock.now()
+        self._waited = self._due = self._check_due = 0.0
+
+    def interval(self) -> float:
+        """The longest time until the next `look`. During a call that is a second. Otherwise it is
+        30 s, so that an idle loader costs two wake-ups a minute. A short threshold gets four
+        looks."""
+        return min(self._threshold / 4 or 30, 1 if self._call and self._threshold else 30)
+
+    def look(self, call: Optional[Call], report: Callable[[Call, float], None]) -> None:
+        """Report at the threshold, and again each time that the wait has doubled. Waiting will
+        not end a deadlock, so one of those is reported as soon as it is found."""
+        now = clock.now()
+        # A look that comes later than a busy machine can explain, by half the interval and 0.1 s,
+        # means that the whole job was stopped, as by Ctrl-Z.
+        has_overslept = now - self._looked_at > self.interval() * 1.5 + 0.1
+        since, self._looked_at = max(self._looked_at, call.began_at if call else now), now
+        if call is not self._call:
+            self._call, self._waited, self._due = call, 0.0, self._threshold
+            self._check_due = _DEADLOCK_CHECK
+        if call is None or not self._threshold or has_overslept:
+            return
+        # Looking for a pause walks the caller's stack, which a call that has just begun is spared.
+        if now - call.began_at >= min(self._threshold / 8, 1) and self._is_paused(call):
+            return
+        self._waited += now - since
+        is_deadlocked = self._check_due <= self._waited < self._due and self._has_deadlock()
+        if self._check_due <= self._waited:
+            self._check_due = self._waited + _DEADLOCK_CHECK
+        if self._waited >= self._due or is_deadlocked:
+            self._due, self._check_due = max(self._threshold, 2 * self._waited), float("inf")
+            report(call, self._waited)
+            self._looked_at = clock.now()

@@ -1,1 +1,1 @@
-"""Runs in a worker process."""
+"""What we add to a worker process, around the framework's own loop."""

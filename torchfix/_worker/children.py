@@ -1,5 +1,7 @@
 """Let a dataset start processes in a worker, as it can with `num_workers=0`.
 
+Runs on whichever thread of a worker starts a process, and in that child.
+
 Python forbids a daemonic process, which a worker is, to have children: they would be orphans when
 it is terminated. We lift that rule and prevent the orphans. Each child gets the reading end of a
 pipe, and the kernel kills it when the other end closes, as it does the worker itself.
@@ -17,7 +19,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import MutableMapping
 
-from .._base import processes, stdlib, system
+from .._base import stdlib, system
 from .._channel.pickling import OnUnpickle
 
 _ATTRIBUTE = "_torchfix_lifeline"
@@ -62,6 +64,6 @@ def _after_fork() -> None:
 def _arm(reader: Connection) -> Connection:
     """The child does this too, because the worker may be killed before it has got that far."""
     system.kill_with_parent(os.getpid(), reader)
-    if os.name == "posix" and processes.readable([reader], 0):
+    if os.name == "posix" and system.readable([reader], 0):
         os._exit(1)
     return reader

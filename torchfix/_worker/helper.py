@@ -1,4 +1,11 @@
-"""A worker's helper thread. It sleeps until it is asked, or until the main process has gone."""
+"""A worker's helper thread, which takes the loading thread's stack when it is asked.
+
+Runs on that helper, but for `start`.
+
+A stuck worker cannot say where it is stuck, so a second thread does. It sleeps until the
+supervisor, `inspect` or `profile` asks. Where the kernel does not kill a worker with its parent, as
+on macOS, this thread also ends the worker when the lifeline closes.
+"""
 
 import _thread
 import faulthandler
@@ -9,19 +16,19 @@ from multiprocessing import connection
 from typing import Optional
 
 from .._base import clock, frames, processes, signals, system
-from .._channel import control, requests
+from .._channel import requests
 from .._channel.link import Link
-from .._channel.status import Status
+from .._channel.status import ASK_STACK, ASK_UNWIND, Status
 from . import handlers
 
 _USUAL_SWITCH, _QUICK_SWITCH = 5000, 20  # in microseconds, as CPython keeps its switch interval
 
 
-def start(link: Link, words: Status) -> None:
+def start(link: Link, status: Status) -> None:
     pipe = None
     if link.config.fixes.stall_report:
         file, pipe = link.slot.rewind(), requests.pipe()
-        words.pipe = requests.inode(pipe)
+        status.pipe = requests.inode(pipe)
         # If the program has enabled it, a crash's stack belongs in the program's own file.
         if not faulthandler.is_enabled():
             with suppress(OSError):  # A sandbox may refuse its alternate stack.
@@ -30,7 +37,7 @@ def start(link: Link, words: Status) -> None:
     started = _thread.allocate_lock()
     started.acquire()
     with signals.blocked(signals.ASYNCHRONOUS - {signals.DUMP}):
-        _thread.start_new_thread(_serve, (link, words, pipe, _thread.get_ident(), started))
+        _thread.start_new_thread(_serve, (link, status, pipe, _thread.get_ident(), started))
     # Python 3.6 can start a thread after its shutdown has cleared this module, and a spawned worker
     # with one batch to load gets there that soon. A forked one has no such shutdown.
     # From 3.14, faulthandler prints no stack for a crash while any thread has yet to begin.
@@ -40,13 +47,13 @@ def start(link: Link, words: Status) -> None:
 
 def _serve(
     link: Link,
-    words: Status,
+    status: Status,
     pipe: Optional[connection.Connection],
     main: int,
     started: _thread.LockType,
 ) -> None:
     started.release()
-    words.helper = processes.thread_id()
+    status.helper = processes.thread_id()
     lifelines = [link.lifeline] if link.config.fixes.worker else []
     with suppress(OSError, ValueError):
         while True:
@@ -57,17 +64,17 @@ def _serve(
             if pipe and pipe in ready:
                 if os.read(pipe.fileno(), 4096).endswith(requests.EXPECT_SAMPLE):
                     stack = _sample(pipe, main)
-                asked = control.ASK_STACK
+                asked = ASK_STACK
             else:
                 asked = link.control.recv(64)
             if not asked:
                 break
-            if control.ASK_STACK in asked:
+            if ASK_STACK in asked:
                 with suppress(OSError):  # /dev/shm may be full.
                     link.slot.write_dump(stack or frames.dump(frames.snapshot(main)))
-                words.dumps += 1
-            if control.ASK_UNWIND in asked:
-                handlers.nudge(main)
+                status.dumps += 1
+            if ASK_UNWIND in asked:
+                handlers.wake_main_thread(main)
     if lifelines and connection.wait(lifelines, 1):
         os._exit(1)
 

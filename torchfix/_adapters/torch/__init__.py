@@ -1,70 +1,66 @@
-"""torch's layouts, oldest first. Each states only what changed."""
+"""torch's layouts, oldest first. Each states only what changed.
+
+Runs anywhere. It is loaded during `import torch`, so all that needs torch's storages is in the
+other modules of this folder, which the first loader with workers imports.
+"""
 
 import atexit
 import sys
 from contextlib import suppress
 from types import MethodType
-from typing import TYPE_CHECKING, Any, List, Optional, Sequence, Tuple
+from typing import Any, List, Optional, Sequence, Tuple
 
-from ..._base.layout import Builder, Construction, Layout, SampleProbe
-from ..._base.naming import EventKeys, Locate
 from ..._base.protocols import Message
+from ..._contract import (
+    Builder,
+    Config,
+    Construction,
+    EventKeys,
+    Layout,
+    Locate,
+    Messages,
+    SampleProbe,
+    Transfer,
+)
 from .. import release_of
 
-if TYPE_CHECKING:
-    from ..._base.config import Config
-    from ..._base.transfer import Transfer
 
+class TorchConstruction(Construction):
+    def is_stream(self) -> bool:
+        # 1.2 has another name for that attribute, and fastai sets it for a dataset of its own kind.
+        kind = getattr(sys.modules["torch.utils.data"], "IterableDataset", ())  # from 1.2
+        return bool(getattr(self.loader(), "_dataset_kind", isinstance(self.dataset(), kind)))
 
-class Torch04(Layout):
-    """0.4.0 and 0.4.1 differ only in the class of their index queues, which we make."""
-
-    name = "torch-0.4"
-    kind = "torch.utils.data.DataLoader"
-    gate = "_DataLoaderIter"  # Until 1.2, it also serves num_workers=0.
-    context_global: Optional[str] = "multiprocessing"
-    default_context = "torch.multiprocessing"
-    pin_loop = "_worker_manager_loop"
-    register_pids = "_update_worker_pids"
-    data_queue, shutdown_flag, pids_flag = "data_queue", "shutdown", "worker_pids_set"
-    pin_thread, pin_flag = "worker_manager_thread", "pin_memory"
-    timeout, workers = "timeout", "workers"
-    worker_loop = "_worker_loop"
-    worker_arguments: Sequence[str] = ("dataset", "index_queue", "data_queue", "collate_fn")
-    native_handlers = ("torch.utils.data.dataloader", "_set_worker_signal_handlers")
-
-    def load(self) -> Builder:
-        from ..._caller.iterators import build
-        from . import sources, transfer  # noqa: F401 - They must be loaded to be hidden from Dynamo.
-
-        return build
-
-    def pins(self, iterator: Any) -> bool:
-        return (type(self) is Torch04 and iterator.timeout > 0) or super().pins(iterator)
-
-    def stop_seconds(self, busy: int) -> float:
-        # It waits for each worker in turn, and before 1.6 without a limit.
-        waits_for_ever = release_of(sys.modules["torch"].__version__) < (1, 6)
-        return float("inf") if waits_for_ever else super().stop_seconds(busy) * busy
-
-    def unregister_pids(self, key: int) -> None:
-        with suppress(ValueError):
-            sys.modules["torch._C"]._remove_worker_pids(key)
-
-    def is_timeout(self, error: BaseException) -> bool:
-        return type(error) is RuntimeError and str(error).startswith("DataLoader timed out")
-
-    def stands_for(self, thing: Any) -> Sequence[object]:
-        return thing, vars(thing).get("base_dataloader")  # Accelerate's loaders wrap one.
-
-    def shares_by_file(self) -> bool:
-        return bool(sys.modules["torch.multiprocessing"].get_sharing_strategy() == "file_system")
-
-    def starts_workers_at_once(self, loader: Any) -> bool:
+    def starts_workers_at_once(self) -> bool:
         # A BatchSampler runs nothing before its first batch. A data pipe may wait for other ranks.
-        plain = sys.modules["torch.utils.data.sampler"].BatchSampler
+        plain, loader = sys.modules["torch.utils.data.sampler"].BatchSampler, self.loader()
         is_map = not getattr(loader, "_dataset_kind", 0)
         return is_map and type(getattr(loader, "batch_sampler", None)) is plain
+
+    def skip_exit_hook(self) -> None:
+        # From 2.13, this puts the iterator in a WeakSet, whose callback could swallow a Ctrl-C.
+        if hasattr(type(self.instance), "_register_persistent_workers_atexit"):
+            self.instance._register_persistent_workers_atexit = int  # That does nothing.
+
+    def after_init(self) -> None:
+        # 1.11 to 2.12 register this for each pinned, persistent worker. It runs before our exit
+        # hook, waits 5 s for each, and keeps each one's descriptors until then.
+        if hasattr(self.instance, "_clean_up_worker"):
+            atexit.unregister(self.instance._clean_up_worker)
+
+
+class TorchMessages(Messages):
+    """A worker sends `(batch number, data)`. The data may be an `ExceptionWrapper`, which `next()`
+    raises, or the mark of an iterable's end."""
+
+    def data_in(self, message: Message) -> Any:
+        return message[-1] if type(message) is tuple and message else None
+
+    def is_resume(self, message: Message) -> bool:
+        return type(message).__name__ == "_ResumeIteration"
+
+    def ends_stream(self, message: Message) -> bool:
+        return type(self.data_in(message)).__name__ == "_IterableDatasetStopIteration"
 
     def failed_batch(self, batch: int, worker: int, error: BaseException) -> Message:
         def reraise() -> None:
@@ -82,14 +78,55 @@ class Torch04(Layout):
         data = self.data_in(message)
         return (data.exc_type, data.exc_msg) if type(data) is _exception_wrapper() else None
 
-    def data_in(self, message: Message) -> Any:
-        return message[-1] if type(message) is tuple and message else None
-
     def note_origin(self, message: Message, origin: str, keys: EventKeys) -> None:
         wrapper = self.data_in(message)
         # torch sends an error of `worker_init_fn` in the place of the first batch.
         if "init_fn(worker_id)" not in wrapper.exc_msg:
-            wrapper.torchfix_origin = origin, keys
+            wrapper.torchfix_origin = origin, keys  # `errors` reads this.
+
+
+class Torch04(Layout):
+    """0.4.0 and 0.4.1 differ only in the class of their index queues, which we make."""
+
+    name = "torch-0.4"
+    kind = "torch.utils.data.DataLoader"
+    construction, messages = TorchConstruction, TorchMessages()
+    patched_class = "_DataLoaderIter"  # Until 1.2, it also serves num_workers=0.
+    context_global: Optional[str] = "multiprocessing"
+    default_context = "torch.multiprocessing"
+    pin_loop = "_worker_manager_loop"
+    register_pids = "_update_worker_pids"
+    data_queue, shutdown_flag, pids_flag = "data_queue", "shutdown", "worker_pids_set"
+    pin_thread, pin_flag = "worker_manager_thread", "pin_memory"
+    timeout, workers = "timeout", "workers"
+    worker_loop = "_worker_loop"
+    worker_arguments: Sequence[str] = ("dataset", "index_queue", "data_queue", "collate_fn")
+    native_handlers = ("torch.utils.data.dataloader", "_set_worker_signal_handlers")
+
+    def load(self) -> Builder:
+        from ..._caller.construction import build
+        from . import sources, transfer  # noqa: F401 - Only loaded code can be hidden from Dynamo.
+
+        return build
+
+    def pins(self, iterator: Any) -> bool:
+        # 0.4 also starts that thread for a time-out alone.
+        return (type(self) is Torch04 and iterator.timeout > 0) or super().pins(iterator)
+
+    def stop_seconds(self, busy: int) -> float:
+        # It waits for each worker in turn, and before 1.6 without a limit.
+        waits_for_ever = release_of(sys.modules["torch"].__version__) < (1, 6)
+        return float("inf") if waits_for_ever else super().stop_seconds(busy) * busy
+
+    def unregister_pids(self, key: int) -> None:
+        with suppress(ValueError):
+            sys.modules["torch._C"]._remove_worker_pids(key)
+
+    def is_timeout(self, error: BaseException) -> bool:
+        return type(error) is RuntimeError and str(error).startswith("DataLoader timed out")
+
+    def stands_for(self, thing: Any) -> Sequence[object]:
+        return thing, vars(thing).get("base_dataloader")  # Accelerate's loaders wrap one.
 
     def locator(self, dataset: object, is_workers_own: bool) -> Locate:
         from . import sources
@@ -97,7 +134,7 @@ class Torch04(Layout):
         make = sources.locator if sources.is_wrapper(dataset) else super().locator
         return make(dataset, is_workers_own)
 
-    def transfer(self, config: "Config") -> "Transfer":
+    def transfer(self, config: Config) -> Transfer:
         from .transfer import TorchTransfer
 
         return TorchTransfer(config, _exception_wrapper())
@@ -125,21 +162,13 @@ class Torch11(Torch10):
 
 class Torch12(Torch11):
     name = "torch-1.2"
-    gate = "_MultiProcessingDataLoaderIter"
+    patched_class = "_MultiProcessingDataLoaderIter"
     context_global = None
     worker_arguments = (
         *("dataset_kind", "dataset", "index_queue", "data_queue", "done_event"),
         "auto_collation",
     )
     workers_status = "workers_status"
-
-    def is_stream(self, call: Construction) -> bool:
-        # 1.2 has another name for that attribute, and fastai sets it for a dataset of its own kind.
-        kind = sys.modules["torch.utils.data"].IterableDataset
-        return bool(getattr(call.loader, "_dataset_kind", isinstance(self.dataset(call), kind)))
-
-    def ends_stream(self, message: Message) -> bool:
-        return type(self.data_in(message)).__name__ == "_IterableDatasetStopIteration"
 
     def sample_probe(self, args: Sequence[Any]) -> SampleProbe:
         iterable, dataset, auto_collation = args[0], args[1], args[5]
@@ -171,17 +200,6 @@ class Torch13(Torch12):
     data_queue, shutdown_flag, pids_flag = "_data_queue", "_shutdown", "_worker_pids_set"
     pin_thread, pin_flag = "_pin_memory_thread", "_pin_memory"
     timeout, workers, workers_status = "_timeout", "_workers", "_workers_status"
-
-    def skip_exit_hook(self, iterator: Any) -> None:
-        # From 2.13, this puts the iterator in a WeakSet, whose callback could swallow a Ctrl-C.
-        if hasattr(type(iterator), "_register_persistent_workers_atexit"):
-            iterator._register_persistent_workers_atexit = int
-
-    def after_init(self, iterator: Any) -> None:
-        # 1.11 to 2.12 register this for each pinned, persistent worker. It runs before our exit
-        # hook, waits 5 s for each, and keeps each one's descriptors until then.
-        if hasattr(iterator, "_clean_up_worker"):
-            atexit.unregister(iterator._clean_up_worker)
 
     def prepare_exit(self) -> None:
         # 1.11 prints a traceback for each entry of this cache if Python clears `torch` first at

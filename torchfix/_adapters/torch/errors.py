@@ -1,5 +1,7 @@
 """A dataset's error reaches `next()` with its type's name, its text and its traceback.
 
+Runs in turn in a worker (`reduce`), on the reader (`_rebuild`), and on the caller (the rest).
+
 torch sends the exception's class and the formatted traceback, and calls the one with the other. The
 main process may not find that class, and the class may refuse the text, or drop it.
 """
@@ -10,7 +12,7 @@ from functools import partial
 from typing import Any, Callable, Dict, Tuple
 
 from ..._base import stdlib
-from ..._channel.failures import Traceback
+from ..._channel.pickling import Traceback
 from ..._reports import events
 
 

@@ -1,7 +1,10 @@
 """Follow a sampler's index through Subset and ConcatDataset, to the dataset that has the sample.
 
-This runs only for a report, so a batch costs nothing more. It calls none of the program's code: it
-stops at a subclass that has its own way to get an item, and names that one.
+Runs wherever a report is made, and only then, so a batch costs nothing more.
+
+After `random_split`, "sample 6" is some other file than the sixth, and a user would delete the
+wrong one. This calls none of the program's code: it stops at a subclass that has its own way to get
+an item, and names that one.
 """
 
 import operator
@@ -10,11 +13,11 @@ from bisect import bisect_right
 from contextlib import suppress
 from typing import Any, List, Optional, Tuple
 
-from ..._base.naming import Locate, Source
-from ..._worker import samples
+from ..._contract import Locate, Source
+from ..._worker import loop
 
-# In a worker, `samples` has wrapped Subset's loop over a batch.
-_HOMES = ("torch.utils.data.dataset", samples.__name__)
+# In a worker, `loop` has wrapped Subset's loop over a batch.
+_HOMES = ("torch.utils.data.dataset", loop.__name__)
 _ITEMS = {"Subset": "indices", "ConcatDataset": "datasets"}
 _SEQUENCES = ("builtins.list", "builtins.tuple", "builtins.range", "numpy.ndarray", "torch.Tensor")
 

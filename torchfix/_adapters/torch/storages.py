@@ -1,19 +1,27 @@
 """What we do with torch's storages, whose private names have changed with its releases.
 
-A storage here is of the kind that torch's `reduce_storage` gets: typed until 1.10, then untyped.
+Runs in both processes, on the thread that pickles or unpickles.
+
+A tensor is a shape over a storage, which is its memory. A storage here is of the kind that torch's
+`reduce_storage` gets: typed until 1.10, then untyped. `transfer` decides how each one travels, and
+this module has the two halves of each way:
+
+    by_value        _copy      in the pickle's bytes
+    (a Placement)   receive    in a segment, which `wrap` makes a storage again with no copy
+    by_descriptor   _map       in a file that torch has shared, and that may come again
 """
 
 import ctypes
 import sys
 import weakref
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import lru_cache, partial, wraps
 from typing import Any, Callable, Dict, Optional, Tuple, Union
 
-from ..._base import stdlib
+from ..._base import signals, stdlib
 from ..._base.protocols import Duplicate
-from ..._base.transfer import Reducers, ReducerTable
-from ..._channel import pickling, room, segments
+from ..._channel import pickling, segments
+from ..._contract import Reducers, ReducerTable, Site
 
 Storage = Any
 Tensor = Any
@@ -198,7 +206,7 @@ def _copy(kind: type, count: int, source: Any) -> Storage:
 
 def receive(kind: type, memory: memoryview, start: int, size: int, is_alone: bool) -> Storage:
     """The storage that is in this part of a segment."""
-    if is_alone and can_wrap(kind) and not room.lacks_maps(segments.count_maps()):
+    if is_alone and can_wrap(kind) and segments.may_keep_map():
         return wrap(kind, memory[:size])
     return _copy(kind, size // element_size(kind), segments.address_of(memory) + start)
 
@@ -221,3 +229,33 @@ def _map(kind: type, duplicate: Duplicate, count: int) -> Storage:
             if storage.data_ptr() == segments.address_of(memory):
                 reductions.shared_cache[key] = reductions.StorageWeakRef(storage)
         return storage
+
+
+# `file_system` sharing before torch 1.1.
+#
+# A process tells torch_shm_manager of each storage that it makes or opens, and waits for the answer
+# in `poll`. Any handled signal ends that wait, whatever SA_RESTART says, and torch raises
+# "Interrupted system call" (pytorch #14314). That would cost a batch, so signals are held back
+# during those calls.
+
+
+INTERRUPTIBLE_LAYOUTS = ("torch-0.4", "torch-1.0")
+
+
+def _uninterrupted(function: Callable[..., object]) -> Callable[..., object]:
+    @wraps(function)
+    def call(*args: Any) -> object:
+        with signals.blocked(signals.ASYNCHRONOUS):
+            return function(*args)
+
+    return call
+
+
+def guard_opening(site: Site) -> object:
+    return staticmethod(_uninterrupted(getattr(site.owner, site.name)))
+
+
+def guard_making() -> None:
+    for kind in CLASSES:
+        kind._share_filename_ = _uninterrupted(kind._share_filename_)
+        kind._new_using_filename = staticmethod(_uninterrupted(kind._new_using_filename))

@@ -1,92 +1,87 @@
-"""The queue of results, as the main process reads it."""
+"""Reads the batches from all of one iterator's workers.
+
+Runs on the reader, which is the pin thread if the loader pins, and otherwise the caller. There is
+only one at a time, so there is no lock. When both have left, the supervisor calls `drain` and
+`close`.
+
+The reader takes one whole message at a time, from the worker that it has served least recently.
+With `in_order=False` it takes the one that was sent first. It waits only through the function that
+it is given, which for the caller is where a Ctrl-C may raise. Whatever is half read stays here, so
+the next call loses nothing.
+
+When a worker's socket ends before its time, the reader sets `group.paused_for`, and raises
+`WorkerGone` until `_caller/replacement.py` has dealt with that.
+"""
 
 import time
 from collections import deque
-from functools import partial
+from contextlib import suppress
 from multiprocessing.queues import Queue
-from typing import Any, Callable, Deque, Dict, List, Optional, Sequence, Tuple
+from typing import Callable, Deque, Dict, List, Optional, Sequence, Tuple
 
-from .._base import clock, processes, stdlib, system
-from .._base.protocols import Message, Poll, Source
-from .._channel import framing
-from .._channel.failures import Failure
-from .._channel.framing import Packet
-from .._channel.pickling import Lock
-from .._channel.receiver import Receiver
-from .._group.group import Endpoint
-from .._group.handle import WorkerHandle
-from .._group.lifecycle import Phase
-from .._supervisor.supervisor import Supervisor
-from . import stopping, waiting
+from .._base import clock, stdlib, system
+from .._base.protocols import Message, Poll, Readable
+from .._channel import pickling, transport
+from .._channel.pickling import Failure, Lock
+from .._channel.transport import Packet, Receiver
+from .deferral import deferral
+from .group import Endpoint, WorkerGone, WorkerGroup, WorkerHandle
+from .lifecycle import Phase
 
 Ready = Callable[[Optional[float]], object]  # waits that many seconds, and is truthy for news
-Wait = Callable[[Ready, Optional[float]], None]  # as `waiting.wait`
+Wait = Callable[[Ready, Optional[float]], None]  # as `calls.wait`
+# On Windows, the seconds that a batch which cannot be rebuilt waits for news of its worker's death.
+# The supervisor looks every 0.25 s there, and this is four such looks.
 _TO_SEE_DEATH = 1.0
 _GONE = object()  # takes the place of a batch that has died with its worker
-_CUT_SHORT = (
+_READ_CUT_SHORT = (
     "This DataLoader iterator cannot go on: an exception was raised while a batch was being read. "
     "Call iter() on the loader again."
 )
 
 
-class ResultQueue(Endpoint):
-    """Reads each worker's channel, and also the queue's own pipe, on which others may still put.
+class Inbox(Endpoint):
+    """It also reads the pipe of the framework's own queue, on which others may still put."""
 
-    A `get` that is cut short loses nothing, and the next one carries on.
-    """
-
-    def __init__(self, supervisor: Supervisor, queue: "Queue[Message]", is_in_order: bool) -> None:
-        self._supervisor, self.group, self._is_in_order = supervisor, supervisor.group, is_in_order
+    def __init__(self, group: WorkerGroup, queue: "Queue[Message]", is_in_order: bool) -> None:
+        self.group, self._is_in_order = group, is_in_order
         self.queue: Optional["Queue[Message]"] = queue
         self._pipe = stdlib.reader_of(queue).fileno()
-        self._wait_as_caller: Wait = partial(waiting.wait, self.group)
         # The key is the descriptor. Serving one moves it to the end, as the batches go round.
         self._sources: Dict[int, Tuple[WorkerHandle, Receiver]] = {}
-        self._receivers: Dict[int, Receiver] = {}  # by place
+        self._receivers: Dict[int, Receiver] = {}  # by worker id
         self.messages: Deque[Message] = deque()  # what a dead worker has left, unless we pin
         self._current: Optional[int] = None  # the source whose message is under way; never 0
         self._poll: Optional[Poll] = None
         self._events: Sequence[Tuple[int, int]] = ()
-        self.group.endpoints.append(self)
-        self.group.queues.append(queue)
-        if hasattr(queue, "cancel_join_thread"):
-            queue.cancel_join_thread()  # Otherwise the exit hangs on a message that nobody reads.
-        vars(queue).update(get=self.get, put=self.put, empty=self.empty, qsize=self.qsize)
-        vars(stdlib.reader_of(queue)).update(poll=self.poll)  # Programs wait for a batch with this.
+        group.endpoints.append(self)
+        group.queues.append(queue)
 
     def listen_to(self, worker: WorkerHandle) -> None:
-        """For a replacement, call this during the vacancy, when no other thread reads."""
+        """For a replacement, call this while reading is paused."""
         if worker.number in self._receivers:
             self._receivers[worker.number].close()
         receiver = self._receivers[worker.number] = Receiver(worker.channel)
         self._sources[worker.channel.fileno()] = worker, receiver
         self._poll = None
 
-    # A batch's way in.
-
-    def get(self, block: bool = True, timeout: Optional[float] = None) -> Message:
-        if self.messages:
-            message = self.messages.popleft()
-        else:
-            message = self.receive(self._wait_as_caller, timeout if block else 0, is_caller=True)
-        self.group.traffic.note_delivered(message)
-        return message
-
     def receive(self, wait: Wait, timeout: Optional[float], is_caller: bool = False) -> Message:
         group, queue, sources = self.group, self.queue, self._sources
-        waiting.check(group)
+        group.raise_if_stopping()
         # When the workers are ahead of the caller, the next in turn has a batch and no wait is due.
         source = self._current or (next(iter(sources), None) if self._is_in_order else None)
         packet = (
-            self._read(source) if source and framing.DO_NOT_WAIT and not group.vacancy else None
+            self._read(source)
+            if source and transport.DO_NOT_WAIT and not group.paused_for
+            else None
         )
         while not packet:
-            if group.vacancy:
-                raise waiting.Vacancy
+            if group.paused_for:
+                raise WorkerGone
             # As on stock, a message that has begun to arrive has no time-out, but with retries.
             is_timed = self._current is None or not timeout or group.config.retries
             wait(self._is_ready, timeout if is_timed else None)
-            waiting.check(group)
+            group.raise_if_stopping()
             events = dict(self._events)
             if self._pipe in events and queue is not None:
                 return type(queue).get(queue)
@@ -109,7 +104,7 @@ class ResultQueue(Endpoint):
                 self.messages.append(message)
 
     def segments_from(self, first: int) -> List[Lock]:
-        """Those of the batches from that one on, which the program cannot have got before it."""
+        """The segments of the batches from that one on, which the program cannot have got yet."""
         receivers = self._receivers.values() if self._is_in_order else ()
         latest = (entry for receiver in receivers for entry in list(receiver.latest))
         return [lock for batch, locks in latest if batch >= first for lock in locks]
@@ -117,11 +112,16 @@ class ResultQueue(Endpoint):
     def _unpack(self, source: int, packet: Packet, is_caller: bool) -> Message:
         worker, receiver = self._sources[source] = self._sources.pop(source)
         worker.note_received()
-        message = receiver.unpickle(packet)
+        try:
+            message = receiver.unpickle(packet)
+        except Exception as error:
+            if deferral.was_forced(error):  # A signal handler has raised it, and not this message.
+                raise
+            message = Failure(packet.batch, pickling.without_frames(error))
         if type(message) is Failure:
-            if packet.kind == framing.MESSAGE and self._has_died(worker):
+            if packet.kind == transport.MESSAGE and self._has_died(worker):
                 return _GONE
-            if not is_caller and packet.kind == framing.MESSAGE:
+            if not is_caller and packet.kind == transport.MESSAGE:
                 message = Failure(message.batch, _in_pin_thread(message.error))
             message = self._in_its_turn(message, worker)
         self.group.traffic.note_arrived(worker.number, packet.batch, message)
@@ -133,9 +133,9 @@ class ResultQueue(Endpoint):
         if not system.MEMORY_PERSISTS:  # It goes a moment before that death can be seen.
             deadline = clock.now() + _TO_SEE_DEATH
             while worker.is_live and clock.now() < deadline:
-                waiting.check(self.group)
+                self.group.raise_if_stopping()
                 time.sleep(0.01)
-        waiting.check(self.group)
+        self.group.raise_if_stopping()
         return worker.loss is not None
 
     def _is_ready(self, seconds: Optional[float]) -> object:
@@ -165,7 +165,8 @@ class ResultQueue(Endpoint):
         except BaseException:
             if self.group.lifecycle.is_stop_requested:
                 return None  # The supervisor has closed the socket under us.
-            self.group.request_stop(_CUT_SHORT)  # We no longer know where the next frame starts.
+            # We no longer know where the next frame starts.
+            self.group.request_stop(_READ_CUT_SHORT)
             raise
         if receiver.is_under_way:
             self._current = source
@@ -174,34 +175,22 @@ class ResultQueue(Endpoint):
     def _in_its_turn(self, failure: Failure, worker: WorkerHandle) -> Message:
         """A message that makes the framework raise the error in that batch's place."""
         group, error = self.group, failure.error
-        if failure.batch != framing.NO_BATCH:
-            message = group.config.layout.failed_batch(failure.batch, worker.number, error)
+        if failure.batch != transport.NO_BATCH:
+            message = group.config.layout.messages.failed_batch(failure.batch, worker.number, error)
             if message is not None:
                 return message
         group.request_stop(
             f"A message between this process and DataLoader worker {worker.number} was lost. "
             f"{type(error).__name__}: {error}"
         )
-        waiting.check(group)
+        group.raise_if_stopping()
 
-    # The rest of a queue's methods.
-
-    def put(self, message: Message, *args: Any, **kwargs: Any) -> None:
-        queue = self.queue
-        # The framework's own shutdown begins with such a message, to wake its pin thread.
-        is_shutdown = message is None or (type(message) is tuple and message[0] is None)
-        if is_shutdown and self.group.config.fixes.shutdown:
-            stopping.stop(self._supervisor)
-        elif queue is not None:
-            type(queue).put(queue, message, *args, **kwargs)
+    # Any thread may look at what has come.
 
     def qsize(self) -> int:
         if self.group.lifecycle.phase is Phase.STOPPED:
             return 0
         return len(self.messages) + sum(map(self.group.batches_in_transit, self.group.workers))
-
-    def empty(self) -> bool:
-        return not self.poll()
 
     def poll(self, timeout: Optional[float] = 0) -> bool:
         """Whether a message has begun to arrive, or does within that time."""
@@ -211,11 +200,11 @@ class ResultQueue(Endpoint):
         if self.messages or group.lost:  # Only a `get` has a dead worker replaced.
             return True
         pipe, deadline = stdlib.reader_of(queue), None if timeout is None else clock.now() + timeout
-        ends: Dict[Source, WorkerHandle]
+        ends: Dict[Readable, WorkerHandle]
         ends = {receiver.end: worker for worker, receiver in list(self._sources.values())}
         while self._current is None and not group.lifecycle.is_stop_requested:
             left = None if deadline is None else max(0, deadline - clock.now())
-            ready = processes.readable([stop, pipe, *ends], left)
+            ready = system.readable([stop, pipe, *ends], left)
             for end in ready:
                 # A worker that has gone leaves its socket readable.
                 if end is pipe or (end in ends and group.batches_in_transit(ends.pop(end)) > 0):
@@ -232,13 +221,14 @@ class ResultQueue(Endpoint):
             return  # For memory that has gone, torch holds the GIL for seconds to word its error.
         group = self.group
         is_pinning = group.pin.thread is not None and group.pin.thread.is_alive()
-        if is_pinning or group.call or not group.config.layout.shares_by_file():
+        if is_pinning or group.call or not group.transfer.shares_by_file():
             return
         for source, (_, receiver) in list(self._sources.items()):
-            while source in self._sources and processes.readable([receiver.end], 0):
+            while source in self._sources and system.readable([receiver.end], 0):
                 packet = self._read(source)
                 if packet is not None:
-                    receiver.unpickle(packet)
+                    with suppress(Exception):
+                        receiver.unpickle(packet)
 
     def disown(self) -> None:
         for receiver in self._receivers.values():
@@ -254,7 +244,7 @@ class ResultQueue(Endpoint):
 
 
 def _in_pin_thread(cause: Exception) -> Exception:
-    """On stock this ends the thread, and programs catch that error by its type and its words."""
+    """On stock this ends the thread, and programs catch that error by its type and its text."""
     error = RuntimeError(
         f"The pin-memory thread could not receive a batch: {type(cause).__name__}: {cause}\n"
         '(torch reports this as "Pin memory thread exited unexpectedly".)'

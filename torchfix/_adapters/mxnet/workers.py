@@ -1,7 +1,11 @@
-"""Our workers in the shape of the `multiprocessing.Pool` on which MXNet's loader is built from 1.4.
+"""Give MXNet's loaders workers of ours, in the shape that each release expects.
 
-The real pool cannot keep the promises. It hangs on the locks of a killed worker, and it silently
-replaces a dead one, whose task is then lost.
+Runs on the caller, and the last part in a worker.
+
+On 1.3, a `break` ends the workers while the fetcher thread is still fetching descriptors from them,
+which raises ConnectionResetError (MXNet #13126). From 1.4 the loader has a `multiprocessing.Pool`.
+That hangs on the locks of a killed worker, and silently replaces a dead one, whose task is then
+lost.
 """
 
 import itertools
@@ -11,17 +15,94 @@ import threading
 import weakref
 from queue import Empty
 from types import FunctionType, SimpleNamespace
-from typing import Any, Callable, List, MutableMapping, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, List, MutableMapping, Optional, Sequence, Tuple
+
+import wrapt
 
 from ..._base import stdlib
-from ..._base.config import Config
-from ..._base.layout import Construction
-from ..._base.protocols import ProcessContext
-from ..._caller import calls, context, finalizers, stopping, waiting
+from ..._base.protocols import Message, ProcessContext
+from ..._caller import calls, construction, stopping
+from ..._caller.pin import PinnedQueue
+from ..._caller.queues import TaskQueue
 from ..._channel.link import Positions
-from ..._reports import loaders
-from ..._worker.queues import Results, Tasks
-from .queues import Context, SharedTasks
+from ..._contract import Config, Construction, Site, wrapper
+from ..._reports import gather
+from ..._supervisor.supervisor import Supervisor
+from ..._worker.loop import Results, Tasks
+
+# All workers share one queue for tasks, and 1.3 keeps its batches in a dictionary.
+
+
+class SharedTasks:
+    """Acts as the one queue of tasks, whose lock a killed worker would keep."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+
+    def put(self, message: Message) -> None:
+        group = self._supervisor.group
+        if message[0] is None:  # MXNet's own shutdown begins with this.
+            return stopping.stop(self._supervisor)
+        queues = [each for each in group.endpoints if isinstance(each, TaskQueue)]
+        load = [worker for worker, _ in group.traffic.outstanding.values()]
+        if queues:
+            min(queues, key=lambda queue: load.count(queue.worker.number)).put(message)
+
+
+class _Fetched(PinnedQueue):
+    """The fetcher thread's view of the dictionary."""
+
+    def __setitem__(self, index: int, batch: object) -> None:
+        self.put((index, batch))
+
+
+class _Buffer(Dict[int, object]):
+    """The iterator's view of the dictionary. Its `next()` spins on `in`, so that waits instead."""
+
+    def __init__(self, fetched: PinnedQueue) -> None:
+        self._fetched = fetched
+
+    def __contains__(self, index: object) -> bool:
+        while not super().__contains__(index):
+            self.update([self._fetched.get()])
+        return True
+
+
+class GluonContext(construction.Context):
+    pinned_type = _Fetched
+
+    def connect_tasks(self, queue: object, tasks: TaskQueue) -> None:
+        vars(queue)["put"] = SharedTasks(self.supervisor).put
+
+    def connect_pinned(self, iterator: object) -> None:
+        setattr(iterator, self.group.config.layout.data_queue, _Buffer(self.pinned))
+
+
+def build_iterator(call: Construction, real: ProcessContext, config: Config) -> None:
+    construction.build(call, real, config, GluonContext)
+
+
+@wrapper
+def queue_init(wrapped: Any, instance: Any, args: Sequence[Any], kwargs: Dict[str, Any]) -> object:
+    """1.3 makes its queues without a context. It must keep its classes, for their `super` calls."""
+    if construction.current_context() is None:
+        return wrapped(*args, **kwargs)
+    ours = getattr(construction.current_context(), type(instance).__name__)()
+    instance.__class__, instance.__dict__ = type(ours), vars(ours)
+    return None
+
+
+class _Signal(wrapt.ObjectProxy):  # type: ignore[misc]
+    def signal(self, signum: int, handler: object) -> object:
+        return None if construction.current_context() else self.__wrapped__.signal(signum, handler)
+
+
+def signal_module(site: Site) -> object:
+    return _Signal(site.original)
+
+
+# From 1.4: our workers in the shape of a pool.
+
 
 ERROR, VALUE, BATCH = range(3)  # A BATCH is a value that the loader expects as a pickle.
 Outcome = Tuple[int, Any]
@@ -29,21 +110,23 @@ Initializer = Optional[Callable[..., None]]
 _loaded = threading.local()
 
 
-def build(call: Construction, real: ProcessContext, config: Config) -> None:
+def build_pool(call: Construction, real: ProcessContext, config: Config) -> None:
     def make(processes: int, initializer: Initializer = None, initargs: Sequence[Any] = ()) -> Pool:
-        ours = Context(real, config._replace(size=processes), call)
+        ours = GluonContext(real, config._replace(size=processes), call)
         return Pool(ours, initializer, initargs)
 
-    context.use(SimpleNamespace(Pool=make))
+    construction.use_context(SimpleNamespace(Pool=make))
     call.init(*call.args, **call.kwargs)
     if type(getattr(call.instance, "_worker_pool", None)) is not Pool:
-        loaders.note_stock(config.layout.kind, "with thread_pool=True, its workers are threads")
+        gather.note_stock(config.layout.kind, "with thread_pool=True, its workers are threads")
 
 
 class Pool(multiprocessing.pool.Pool):
-    __del__ = int  # type: ignore[assignment]  # It runs no bytecode; see `finalizers`.
+    __del__ = int  # type: ignore[assignment]  # It runs no bytecode; see `stopping`.
 
-    def __init__(self, ours: Context, initializer: Initializer, initargs: Sequence[Any]) -> None:
+    def __init__(
+        self, ours: GluonContext, initializer: Initializer, initargs: Sequence[Any]
+    ) -> None:
         self._supervisor, self.group = ours.supervisor, ours.group
         self._tasks, self._tickets = SharedTasks(ours.supervisor), itertools.count()
         self._wanted: MutableMapping[int, Result] = weakref.WeakValueDictionary()
@@ -55,8 +138,8 @@ class Pool(multiprocessing.pool.Pool):
             args = (SimpleNamespace(), self._results, initializer, initargs)
             for _ in range(self.group.config.size):
                 self._pool.append(ours.make_worker(Positions(0, 1, 3), _serve, args, daemon=True))
-                calls.attend(self.group, self._pool[-1].start)
-        finalizers.stop_when_dropped(self, ours.supervisor, instead_of_del=False)
+                calls.supervised(self.group, self._pool[-1].start)
+        stopping.stop_when_dropped(self, ours.supervisor, instead_of_del=False)
 
     def __bool__(self) -> bool:
         # The loader's `__del__` ends a pool that is truthy, in MXNet 1.4 even under a live
@@ -69,7 +152,7 @@ class Pool(multiprocessing.pool.Pool):
     def apply_async(self, func: Any, args: Any = ()) -> "Result":  # type: ignore[override]
         lifecycle = self.group.lifecycle
         if lifecycle.is_stop_requested:
-            raise waiting.failure(self.group) if lifecycle.error else ValueError("Pool not running")
+            raise (self.group.stop_error() if lifecycle.error else ValueError("Pool not running"))
         ticket, result = next(self._tickets), Result(self)
         self._wanted[ticket] = result
         calls.deferring(self.group, self._tasks.put, (ticket, (func, args)))
@@ -109,14 +192,16 @@ class Result:
         group = self._pool.group
         try:
             outcome: Outcome
-            outcome = calls.deferring(group, calls.attend, group, self._pool.collect, self, timeout)
+            outcome = calls.deferring(
+                group, calls.supervised, group, self._pool.collect, self, timeout
+            )
         except Empty:
             raise multiprocessing.TimeoutError from None
         except BaseException as error:
             del self
             calls.strip_frames(error, group)
             raise error
-        stopping.restore_grace(group)
+        group.lifecycle.resume()
         if outcome[0] == ERROR:
             raise outcome[1]
         group.count_batch()

@@ -1,19 +1,32 @@
 """Defer the program's signal handlers while the main thread is inside a loader.
 
+Runs on the main thread, where Python runs all handlers. Other threads only ask it questions.
+
+Python runs a handler between any two bytecodes. Suppose that it raises KeyboardInterrupt after
+torch has taken a batch off its queue, and before torch has counted it. A program that catches the
+interrupt and calls `next()` again then waits for ever, for a batch that has already come.
+
 The invariant: inside `run`, a handler runs only where its exception leaves the loader usable, and
 outside `run`, every handler is the program's own.
 
-The race: Python runs a handler between any two bytecodes. If it raises after torch has taken a
-batch off its queue and before torch has counted it, the batch is lost and the next call hangs.
-
 So `run` puts a relay in the place of each handler, and the relay only notes the signal. The handler
-runs at the next safe point (`wait`) or when `run` ends. There are two exceptions, because the
-program's sampler runs in here too. It may block for ever, so a handler runs after `PATIENCE`
-wherever the thread is. It may also expect the handler's exception, and then gets it at once.
+runs at the next safe point (`wait`), or when `run` ends. There are two exceptions, because the
+program's sampler runs in here too. It may block for ever, so after `MAX_DELAY` a handler is
+*forced*: it runs wherever the thread is. The sampler may also expect the handler's exception, as
+from an alarm, and then gets it at once.
 
 Two simpler designs fail. Blocking the signals only sends them to another thread, and Python still
 runs the handler on this one. Leaving the relays in place breaks frameworks that save and restore
 handlers, and asyncio and trio, which look for Python's default one.
+
+What still fails:
+
+- A handler can raise after `next()` has returned and before the program has stored the batch. That
+  batch is lost, as it is with `num_workers=0`.
+- Only the handlers of `_WATCHED` are deferred. An exception from another one can land in torch's
+  bookkeeping, as on stock.
+- A forced KeyboardInterrupt ends that iterator. Any other forced exception costs a batch, as on
+  stock.
 """
 
 import _signal  # The `signal` module would add 10 µs of enum lookups to each call.
@@ -28,15 +41,20 @@ from operator import itemgetter
 from types import FrameType
 from typing import Callable, Dict, List, Optional, TypeVar
 
-from . import clock, frames, signals, system
-from .signals import Handler
+from .._base import clock, frames, signals, system
+from .._base.signals import Handler
 
 T = TypeVar("T")
-PATIENCE = 0.25
-_WATCHED = (system.GROUP + signals.existing("SIGALRM"))[::-1]  # SIGINT comes last.
+# The seconds for which a handler can be put off. Bookkeeping takes microseconds, and a person
+# notices a Ctrl-C that takes much longer than this.
+MAX_DELAY = 0.25
+# The signals whose handlers programs have raise: the job's, and the alarm of a time limit.
+_WATCHED = (system.GROUP + signals.existing("SIGALRM"))[::-1]
 _SIGINT = int(signal.SIGINT)
-# These words of a `struct sigaction` hold its handler, mask and flags, on any platform.
-_essence = itemgetter(0, 1, signals.FLAGS, 33)
+# Two actions that mean the same can differ in the rest of glibc's 128-byte mask, which it leaves
+# unset. So we compare only the handler, the mask's first word, and the flags. Those are in word 17
+# on 64-bit Linux, in word 33 on 32-bit Linux, and on macOS they share word 1 with the mask.
+_comparable = itemgetter(signals.HANDLER, signals.MASK, signals.FLAGS, 33)
 
 
 def on_main_thread() -> bool:
@@ -53,7 +71,7 @@ class Deferral:
         self._timer: Optional[_Timer] = None
         self._is_safe = False
         self._raised_id = 0  # of the last exception that a handler raised outside a safe point
-        self._owed: List[BaseException] = []  # what `raise_soon` has yet to raise
+        self._postponed: List[BaseException] = []  # what `raise_soon` has yet to raise
         self._own_sigint_until = 0.0  # when the program last had its own handler, plus a second
         # This is called with the owner when a SIGTERM ends a wait, before its handler can exit.
         self.before_sigterm: Callable[[object], None] = lambda owner: None
@@ -91,16 +109,20 @@ class Deferral:
         finally:
             self._is_safe = False
 
-    def hand_over(self, owner: object, heir: object) -> None:
+    def run_pending(self, owner: object) -> None:
+        """A safe point that does not wait."""
+        self.wait(owner, lambda: None)
+
+    def replace_owner(self, owner: object, heir: object) -> None:
         """Name an owner that did not exist yet when `run` began."""
         if self._owners and self._owners[-1] is owner:
             self._owners[-1] = heir
 
-    def has_forced(self, error: BaseException) -> bool:
+    def was_forced(self, error: BaseException) -> bool:
         """Whether a handler has raised this inside the current `run`, outside a safe point."""
         return bool(self._owners) and id(error) == self._raised_id
 
-    def excuse(self, owner: object) -> None:
+    def note_harmless(self, owner: object) -> None:
         """A forced exception has left this owner whole, as one from `wait` does."""
         if on_main_thread() and self._owners.count(owner) == len(self._owners):
             self._raised_id = 0
@@ -108,7 +130,7 @@ class Deferral:
     def forget(self) -> None:
         """Called in a forked child, which may never return from `run`."""
         self._pending.clear()
-        self._owed.clear()
+        self._postponed.clear()
         self._is_safe, self._timer = False, None
         self._remove_relays()
         self._owners.clear()
@@ -119,7 +141,8 @@ class Deferral:
         """Whether a SIGINT that came just now meant `KeyboardInterrupt`.
 
         The handler may have changed since. Lightning and ipykernel go on to ignore the signal, and
-        a program that stops gently puts Python's own back for a second Ctrl-C.
+        a program that stops gently puts Python's own back for a second Ctrl-C. So a handler of the
+        program's still counts for a second after we last saw it.
         """
         handler = _signal.getsignal(_SIGINT)
         handler = handler.handler if isinstance(handler, _Relay) else handler
@@ -135,14 +158,16 @@ class Deferral:
     def raise_soon(self, error: BaseException) -> None:
         """Raise what a finalizer has caught from a handler, once no finalizer is running.
 
-        The object's last finalizer says when that is, with a `reminder`, or else a thread does.
+        Python prints and drops an exception that leaves `__del__`, so a Ctrl-C that lands while a
+        loop is left would be lost. We raise it again from a handler for the wake signal. The
+        object's last finalizer sends that, with `signal_when_freed`, or else a thread does.
         """
 
         def deliver(signum: int, frame: Optional[FrameType]) -> None:
             if frames.in_finalizer(frame):
                 return _start_thread(send, _thread.get_ident(), signum, 0.001)
             _signal.signal(signum, _signal.SIG_DFL)
-            self._owed.clear()
+            self._postponed.clear()
             raise error
 
         sleep = time.sleep  # Python 3.6 can start the thread after it has cleared this module.
@@ -153,23 +178,23 @@ class Deferral:
 
         # The frames would keep the dying object, and the context is the finalizer's GeneratorExit.
         error.__traceback__ = error.__context__ = None
-        if self._owed:
+        if self._postponed:
             return  # Two interrupts in quick succession merge, as signals do.
-        if system.has_default_action(system.NUDGE):
-            _signal.signal(system.NUDGE, _Relay(system.NUDGE, deliver))
-            self._owed.append(error)
-            _start_thread(send, _thread.get_ident(), system.NUDGE, PATIENCE)
+        if system.has_default_action(system.WAKE_SIGNAL):
+            _signal.signal(system.WAKE_SIGNAL, _Relay(system.WAKE_SIGNAL, deliver))
+            self._postponed.append(error)
+            _start_thread(send, _thread.get_ident(), system.WAKE_SIGNAL, MAX_DELAY)
         elif isinstance(error, KeyboardInterrupt):
             _start_thread(send, _thread.get_ident(), _SIGINT, 0.001)
         else:
             raise error
 
-    def reminder(self) -> object:
+    def signal_when_freed(self) -> object:
         """An object for a finalizer to return. Freeing it signals this thread and runs no bytecode,
-        so what `raise_soon` owes is raised at the program's next line."""
-        if not (self._owed and on_main_thread()):
+        so what `raise_soon` has put off is raised at the program's next line."""
+        if not (self._postponed and on_main_thread()):
             return None
-        send = partial(system.libc["raise"], system.NUDGE)
+        send = partial(system.libc["raise"], system.WAKE_SIGNAL)
         return type("Reminder", (), {"__del__": staticmethod(send)})()
 
     # Relays.
@@ -177,6 +202,8 @@ class Deferral:
     def _on_signal(
         self, handler: Optional[Handler], signum: int, frame: Optional[FrameType]
     ) -> None:
+        """What each relay does: note the signal, and then run its handler now or see that it runs
+        soon."""
         if not self._owners:  # pdb saves a relay, and puts it back after `run` has ended.
             if handler is not None:
                 handler(signum, frame)
@@ -192,9 +219,9 @@ class Deferral:
 
     def _start_timer(self) -> "_Timer":
         timer = _Timer(_SIGINT)
-        if system.has_default_action(system.NUDGE):
+        if system.has_default_action(system.WAKE_SIGNAL):
             # asyncio would count a second SIGINT, which it sees on its wake-up descriptor.
-            timer = _Timer(system.NUDGE)
+            timer = _Timer(system.WAKE_SIGNAL)
             self._relays.append(_Relay(timer.signum, None))
             _signal.signal(timer.signum, self._relays[-1])
         if any(relay.signum == timer.signum for relay in self._relays):
@@ -213,7 +240,7 @@ class Deferral:
                     until = min(self._own_sigint_until, clock.now() + 1)
                     self._own_sigint_until = float("inf") if is_own else until
                 system.sigaction(signum, None, relay.action)
-                relay.is_special = _essence(relay.action) != _Relay.plain_action
+                relay.is_special = _comparable(relay.action) != _Relay.plain_action
                 self._relays.append(relay)
                 relay.install(relay)
 
@@ -267,6 +294,7 @@ class Deferral:
             self._interrupt(frame)
 
     def _deliver(self, frame: Optional[FrameType]) -> None:
+        """Run each pending handler, also if an earlier one raises."""
         if self._pending:
             signum = next(iter(self._pending))
             handler = self._pending.pop(signum)
@@ -279,11 +307,11 @@ class Deferral:
 class _Relay:
     """Stands in for one handler, or for the default action if that is None."""
 
-    plain_action: object = None  # the `_essence` of an action as `signal.signal` leaves it
+    plain_action: object = None  # the `_comparable` part of an action as `signal.signal` leaves it
 
     def __init__(self, signum: int, handler: Optional[Handler]) -> None:
         self.signum, self.handler = signum, handler
-        self.action, self.is_special = signals.new_action(), False
+        self.action, self.is_special = signals.Action(), False
 
     def __call__(self, signum: int, frame: Optional[FrameType]) -> None:
         deferral._on_signal(self.handler, signum, frame)
@@ -293,22 +321,22 @@ class _Relay:
         if self.is_special:
             # That has overwritten a native handler in front of Python's (polars,
             # `faulthandler.register`), or the flags that asyncio sets. Put them back.
-            replaced = signals.new_action()
+            replaced = signals.Action()
             system.sigaction(self.signum, self.action, replaced)
-            _Relay.plain_action = _Relay.plain_action or _essence(replaced)
+            _Relay.plain_action = _Relay.plain_action or _comparable(replaced)
 
 
 class _Timer:
-    """Signals the main thread after `PATIENCE`, so that a relay gets to run the handlers."""
+    """Signals the main thread after `MAX_DELAY`, so that a relay gets to run the handlers."""
 
     def __init__(self, signum: int) -> None:
-        self.signum, self.due = signum, clock.now() + PATIENCE
+        self.signum, self.due = signum, clock.now() + MAX_DELAY
         self._has_sent = self._is_cancelled = False
         self._over, self._firing = _thread.allocate_lock(), _thread.allocate_lock()
         self._over.acquire()
 
     def run(self, main: int, is_wanted: Callable[[], bool]) -> None:
-        if not self._over.acquire(True, PATIENCE):
+        if not self._over.acquire(True, MAX_DELAY):
             with self._firing:
                 if is_wanted() and not self._is_cancelled:
                     self._has_sent = True

@@ -1,4 +1,8 @@
-"""Files with no name, in memory that processes can share."""
+"""Files with no name, in memory that processes can share. Runs anywhere.
+
+A file in /dev/shm needs room on that mount, which has 64 MB in Docker, and it stays behind if its
+process is killed. One from `memfd_create` is on no mount, and goes with its last descriptor.
+"""
 
 import ctypes
 import errno
@@ -6,11 +10,13 @@ import io
 import os
 import sys
 import tempfile
+from contextlib import suppress
 from functools import lru_cache
-from typing import Optional
+from typing import List, Optional, Sequence
 
-from .._base import system
+from . import system
 
+# The number of that system call on each machine, and its flag MFD_CLOEXEC.
 _MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
 _CLOSE_ON_EXEC = 1
 
@@ -34,6 +40,7 @@ def memory_file(label: str = "torchfix") -> io.FileIO:
 
 
 def call_libc(name: str, *words: int) -> int:
+    """Call a function of the C library whose arguments are all integers or addresses."""
     function = getattr(_libc(), name)
     function.restype = ctypes.c_long
     result: int = function(*map(ctypes.c_long, words))
@@ -70,3 +77,26 @@ def write_at(descriptor: int, start: int, data: memoryview) -> None:
     while data:  # Linux writes less than 2 GB in one call.
         count = os.pwrite(descriptor, data, start)
         data, start = data[count:], start + count
+
+
+def occupy_standard_descriptors() -> List[int]:
+    """Hold those of 0, 1 and 2 that are closed, until `vacate`.
+
+    A daemon may run with stderr closed. Our next socket would then get the number 2, and a warning
+    that a library prints would land in the middle of a batch.
+    """
+    held: List[int] = []
+    while True:
+        descriptor = os.open(os.devnull, os.O_RDONLY)  # It is read-only, so a write still fails.
+        if descriptor > 2:
+            os.close(descriptor)
+            return held
+        os.set_inheritable(descriptor, True)
+        held.append(descriptor)
+
+
+def vacate(descriptors: Sequence[int]) -> None:
+    for descriptor in descriptors:
+        with suppress(OSError):  # The program may have put a file of its own there.
+            if os.path.samestat(os.fstat(descriptor), os.stat(os.devnull)):
+                os.close(descriptor)

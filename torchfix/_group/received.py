@@ -1,5 +1,7 @@
 """Which of the job's signals this process has got, and when.
 
+Runs on the main thread, which sets the descriptor, and on the supervisors, which read it.
+
 A worker's signal is the job's only if the main process got it too. A handler of ours could not
 tell: programs replace their handlers at any time, and Python runs none while the main thread is in
 native code. But Python's C handler writes each signal's number to the wake-up descriptor at once.
@@ -24,11 +26,11 @@ from multiprocessing.connection import Connection
 from threading import main_thread
 from typing import Any, Container, Dict, Optional, Set, Tuple
 
-from . import clock, system
+from .._base import clock, system
+from .._base.signals import set_wakeup_fd
+from .._base.system import PipeWakeup
+from .._contract import Site
 from .deferral import on_main_thread
-from .patch import Site
-from .signals import set_wakeup_fd
-from .wakeup import PipeWakeup
 
 # These wake the supervisors. We keep the record while there is one; `update` follows a change.
 users: Set[PipeWakeup] = set()
@@ -51,7 +53,11 @@ def update(is_late: bool = False) -> None:
 
 
 class _Later:
-    """Unlike a ctypes callback, `PyObject_IsTrue` passes on a KeyboardInterrupt that lands here."""
+    """What the main thread runs for another thread, as a pending call.
+
+    That has to be a C function. A ctypes callback would swallow a KeyboardInterrupt that lands in
+    it, whereas `PyObject_IsTrue` calls `__bool__` and passes the exception on.
+    """
 
     pid = 0  # A child inherits a pending call, and runs it in the middle of its fork.
 
@@ -65,16 +71,19 @@ _LATER = ctypes.py_object(_Later())
 
 
 def _take(is_late: bool) -> None:
+    """Put our pipe in place, if a loader has workers."""
     global pipe, _programs, _blind_until
     if users:
         ends = system.wakeup_pipe()
         _programs, pipe = set_wakeup_fd(ends[1].fileno()), ends
         # A main thread that was asleep has perhaps been woken by the very signal in question.
+        # Its worker's report comes within half a second, so for twice that we claim no knowledge.
         _blind_until = clock.now() + 1 if is_late else 0
         _wake_users()
 
 
 def _check(ours: int) -> None:
+    """See whether our pipe is still in place, and take it away if no loader has workers."""
     global pipe, _blind_until
     current = set_wakeup_fd(ours)  # Python has no way to only ask.
     if current != ours:
@@ -123,6 +132,8 @@ def could_miss(signum: int) -> bool:
 
 
 def wrap_set_wakeup_fd(site: Site) -> object:
+    """The program sees its own descriptor come and go, and ours stays in place."""
+
     @wraps(site.original)
     def wrapper(*args: Any, **kwargs: Any) -> int:
         global _programs
