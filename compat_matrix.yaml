@@ -13,8 +13,8 @@ layouts:
   mxnet-1.4: ["1.4", "1.5"]
   mxnet-1.6: ["1.6", "1.9"]
 
-# A row's name begins with what it installs. `with` adds packages, `ci` puts it in `.ci/run`, and
-# `wine` runs the Windows builds of Python and torch under Wine.
+# A row's name begins with what it installs. `with` adds packages, `ci` puts it in `.ci/run`,
+# `wine` runs the Windows builds of Python and torch under Wine, and `gvisor` runs in that sandbox.
 # A row with no Python cannot be installed, and `note` says what was done instead.
 rows:
   torch-0.4.0:
@@ -59,6 +59,7 @@ rows:
   torch-2.15.0: {python: "3.15", with: ["numpy"]}
   torch-2.16.0: {python: "3.14", with: ["numpy"]}
   torch-2.14.1-freethreaded: {python: "3.14t", with: ["numpy"]}
+  torch-2.13.0-gvisor: {python: "3.11", with: ["numpy"], gvisor: true}
   torch-1.13.1-wine: {python: "3.10", with: ["numpy<2"], wine: true}
   torch-2.14.1-wine: {python: "3.13", with: ["numpy"], wine: true}
   mxnet-1.3.1: {python: "3.6"}

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any, Callable, Dict, Iterator, List
 from xml.etree import ElementTree
@@ -15,6 +14,7 @@ from xml.etree import ElementTree
 import nox
 
 sys.path.insert(0, str(Path(__file__).parent / "tools"))
+import gvisor
 import matrix
 from wine import Wine
 
@@ -52,7 +52,7 @@ def measure(row: str, call: Callable[..., object], output: Callable[..., bytes])
     report = Path("build", f"{row}.xml")
     report.unlink(missing_ok=True)
     is_whole = ROWS[row].get("ci") or ROWS[row].get("wine")
-    chosen = "not frameworks and not slurm" + ("" if is_whole else " and not once")
+    chosen = "not frameworks and not slurm and not gpu" + ("" if is_whole else " and not once")
     call("-m", "pytest", "-q", "-m", chosen, f"--junitxml={report}")
     suite = next(ElementTree.parse(report).iter("testsuite"))
     total, skipped, *bad = (
@@ -64,7 +64,8 @@ def measure(row: str, call: Callable[..., object], output: Callable[..., bytes])
         if not found["ok"]:
             print(json.dumps(found, indent=2))  # The record does not say which experiment failed.
         result["doctor"] = "passes" if found["ok"] else "FAILS"
-        result["stock_fails"] = [e["name"] for e in found["experiments"] if not e["stock"]["ok"]]
+        faults = (e for e in found["experiments"] if not (e["stock"]["ok"] or e["is_choice"]))
+        result["stock_fails"] = [each["name"] for each in faults]
     return {**result, "date": datetime.date.today().isoformat()}
 
 
@@ -78,23 +79,31 @@ def add_sessions(row: str) -> None:
     python = interpreter(row)
     benched = ["bench"] if ROWS[row].get("bench") else []
 
+    def command(session: nox.Session, *args: str) -> List[str]:
+        """What runs the row's Python."""
+        sandbox = [sys.executable, gvisor.__file__] if ROWS[row].get("gvisor") else []
+        return [*sandbox, f"{session.bin}/python", *args]
+
     @nox.session(name=f"test-{row}", python=python, default=False)
     def test(session: nox.Session) -> None:
         """Run the tests. Arguments go to pytest."""
         install(session, row, "pip", "setuptools", "wheel")
-        session.run("pytest", *session.posargs)
+        session.run(*command(session, "-m", "pytest", *session.posargs), external=True)
 
     @nox.session(name=f"matrix-{row}", python=python, tags=["matrix"], default=False)
     def verify(session: nox.Session) -> None:
         """Run the tests and the doctor, and record the result. `--drop` frees the disk after."""
 
+        def call(*args: str) -> None:
+            session.run(*command(session, *args), success_codes=[0, 1], external=True)
+
         def output(*args: str) -> bytes:
-            return subprocess.run([f"{session.bin}/python", *args], stdout=subprocess.PIPE).stdout
+            return subprocess.run(command(session, *args), stdout=subprocess.PIPE).stdout
 
         drop = "--drop" in session.posargs
         try:
             install(session, row, "pip", "setuptools", "wheel", cache=not drop)
-            result = measure(row, partial(session.run, "python", success_codes=[0, 1]), output)
+            result = measure(row, call, output)
         finally:
             if drop:
                 shutil.rmtree(session.virtualenv.location)

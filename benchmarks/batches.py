@@ -12,7 +12,7 @@ import numpy
 import torch
 from PIL import Image
 
-from torchfix._doctor import parts
+from tools.mounts import mount_shared_memory
 from torchfix._doctor.parts import Samples, loader, say
 
 PEER = "BENCHMARK_WITH_SPDL"
@@ -109,7 +109,11 @@ def _with_spdl(kind: Kind) -> Iterator[Any]:
     source = partial(kind.loader, num_workers=0)
     pools = [SharedMemorySegmentPool(64 << 20, 4) for _ in range(2)]
     workers = [iterate_in_subprocess(source, buffer_size=2, arena=pool) for pool in pools]
-    for each in cycle([iter(worker) for worker in workers]):
+    iterators = [iter(worker) for worker in workers]
+    for each, pool in zip(iterators, pools):
+        next(each)
+        pool.unlink()  # Its process has it now. This job is killed, and would leave it in /dev/shm.
+    for each in cycle(iterators):
         yield next(each)
 
 
@@ -122,8 +126,7 @@ def per_batch(name: str, condition: str = "") -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
     if condition == "shm":
         _shrink_mount()
-    is_pinned = condition == "pinned"
-    batches = _with_spdl(kind) if PEER in os.environ else iter(kind.loader(pin_memory=is_pinned))
+    batches = _with_spdl(kind) if PEER in os.environ else iter(kind.loader())
     for count in (kind.count // 3, kind.count):  # The first round warms up.
         start = time.perf_counter()
         for _ in range(count):
@@ -131,6 +134,19 @@ def per_batch(name: str, condition: str = "") -> None:
             if kind.is_read:
                 _read(batch)
     say("value", (time.perf_counter() - start) / count)
+
+
+def to_device(name: str) -> None:
+    """The batches a second that are pinned, and then copied to the GPU."""
+    kind = KINDS[name]
+    torch.set_num_threads(1)
+    batches = iter(kind.loader(pin_memory=True))
+    for count in (kind.count // 3, kind.count):  # The first round warms up.
+        start = time.perf_counter()
+        for batch in islice(batches, count):
+            batch.cuda(non_blocking=True)
+        torch.cuda.synchronize()
+    say("value", count / (time.perf_counter() - start))
 
 
 def in_use() -> int:
@@ -150,5 +166,5 @@ def epoch(name: str, size: int, step: float) -> None:
 
 def _shrink_mount() -> None:
     """To Docker's default. Stock torch would die of that, so it keeps its room."""
-    if "TORCHFIX_DISABLE" not in os.environ and not parts.mount_shared_memory(64):
+    if "TORCHFIX_DISABLE" not in os.environ and not mount_shared_memory(64):
         raise OSError("cannot make a private mount here")

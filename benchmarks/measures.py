@@ -159,7 +159,8 @@ def all_measures() -> List[Measure]:
         m("cut", "A pass cut short by `break`", _job(jobs.cut_short), 3, ratio=0.7),
     ]
     if torch.cuda.is_available():
-        found.insert(5, _batch("images", "The same, pinned", 1.0, "pinned"))
+        title = "Batches of 32 images a second, pinned, to the GPU"
+        found.append(m("images-device", title, _job(batches.to_device, "images"), 9, "/s"))
     for work, state, rounds in (("quick", "idle", 15), (native, "stuck", 3)):
         take = _held(_break, hold, 8, work)
         found.append(m(f"break-{state}", f"Wait at `break`, 8 {state}", take, rounds, ratio=1.0))

@@ -21,7 +21,7 @@ Interval = Tuple[float, float, float]
 def ratio(result: Dict[str, Any], side: str) -> Optional[Interval]:
     """The median of the rounds' ratios to stock, between the ends of its 95 % interval."""
     values = [*result["stock"], *result[side]]
-    is_compared = result["unit"] == "s" or result["ratio"] or result["extra"]
+    is_compared = result["unit"] in ("s", "/s") or result["ratio"] or result["extra"]
     if not (result[side] and is_compared and all(1e-5 < v < math.inf for v in values)):
         return None
     ratios = [ours / stock for ours, stock in zip(result[side], result["stock"])]

@@ -19,6 +19,7 @@ from contextlib import suppress
 import pytest
 import torch
 
+from tools.mounts import mount_shared_memory
 from torchfix._doctor import parts
 from torchfix._doctor.harness import KILL, TICK, Job, is_running
 from torchfix._doctor.parts import Samples, index_of, loader, say
@@ -171,12 +172,12 @@ def share_one_tensor():
 
 
 def mount_once():
-    say("mounted", parts.mount_shared_memory(1))
+    say("mounted", mount_shared_memory(1))
 
 
 def small_shm(megabytes=16):
     """For a job whose test uses the fixture `can_mount`."""
-    assert parts.mount_shared_memory(megabytes)
+    assert mount_shared_memory(megabytes)
 
 
 def limit_files(count):
@@ -337,3 +338,26 @@ def keeps_the_gil(index):
 def reads_for_ever(index):
     say("busy", os.getpid())
     os.read(os.pipe()[0], 1)  # restarted after a signal, so no handler in Python runs
+
+
+def _fake_pin(tensor, *args, **kwargs):
+    pinned = tensor.clone()
+    pinned.fake_pin = True
+    return pinned
+
+
+def allow_pinning():
+    """Without a GPU, stand in for the device calls alone, so that the real pin thread runs."""
+    parts.ignore_hardware_warnings()
+    if torch.cuda.is_available():
+        return
+    torch.Tensor.pin_memory = _fake_pin
+    torch.Tensor.is_pinned = lambda self: hasattr(self, "fake_pin")
+    torch.cuda.is_available = lambda: True
+    torch.cuda.current_device = lambda: 0
+    torch.cuda.set_device = lambda device: None
+    if hasattr(torch, "accelerator"):
+        torch.accelerator.is_available = lambda: True
+        torch.accelerator.current_accelerator = lambda *args, **kwargs: torch.device("cuda")
+        torch.accelerator.current_device_index = lambda: 0
+        torch.accelerator.set_device_index = lambda device: None

@@ -69,7 +69,8 @@ def _table(matrix: Dict[str, Any]) -> str:
     notes = []
     for name, row in matrix["rows"].items():
         result = (matrix["results"] or {}).get(name)
-        title = " ".join(name.split("-")[:2]) + (", under Wine" if row.get("wine") else "")
+        title = " ".join(name.split("-")[:2])
+        title += ", under Wine" * ("wine" in row) + ", under gVisor" * ("gvisor" in row)
         cells = [title, row.get("python", ""), layout_of(matrix, name)]
         if result is None:
             cells += ["**not run**", "", "", ""]
@@ -98,7 +99,7 @@ def generate() -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:] == ["--jobs"]:  # for GitHub Actions
-        native = {name: row for name, row in runnable().items() if not row.get("wine")}
+        native = {n: row for n, row in runnable().items() if not {"wine", "gvisor"} & {*row}}
         print(json.dumps([{"row": n, "conda": _conda(row["python"])} for n, row in native.items()]))
     elif sys.argv[1:] == ["--ci"]:
         print(*(name for name, row in runnable().items() if row.get("ci")))

@@ -206,13 +206,9 @@ class Layout:
         A version number is not enough: vendors ship forks of torch, and other libraries patch it.
         """
         kind, methods = self.patched_class, ("__next__", self.shutdown, "__del__")
-        names = (
-            kind,
-            *(f"{kind}.{name}" for name in methods if self.iterator),
-            self.context_global,
-        )
-        names += (self.pin_loop, self.register_pids, self.worker_loop, *self.also_needs)
-        for dotted in filter(None, names):
+        names = (kind, *(f"{kind}.{name}" for name in methods if self.iterator))
+        others = (self.context_global, self.pin_loop, self.register_pids, self.worker_loop)
+        for dotted in filter(None, (*names, *others, *self.also_needs)):
             try:
                 getattr(*frames.resolve(module, dotted))
             except AttributeError:

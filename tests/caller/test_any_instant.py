@@ -23,6 +23,7 @@ from support import (
     Large,
     Stream,
     all_gone,
+    allow_pinning,
     first,
     fix,
     indices,
@@ -141,7 +142,7 @@ def trial(phase, options, done, line_step):
     ],
 )
 def test_sigint_at_each_line_in_turn(phase, options, line_step):
-    parts.allow_pinning()
+    allow_pinning()
     list(loader(Samples(1)))
     done = set()
     if phase == "replace":
@@ -263,7 +264,7 @@ def storm_job(plan):
     if plan["deaths"]:
         allow_retries()
         kind, work = Samples, often_dies
-    parts.allow_pinning()
+    allow_pinning()
     batches, stop = loader(kind(plan["size"], work), **options), []
     signal.signal(signal.SIGTERM, lambda *_: stop.append(say("handler", os.getpid())))
     list(loader(Samples(1), num_workers=0))  # torch's own lazy imports can drop a Ctrl-C
@@ -349,7 +350,7 @@ def varied(index):
 
 def epochs_under_fire(options):
     os.environ["TORCHFIX_RETRIES"] = "100"
-    parts.allow_pinning()
+    allow_pinning()
     options = {name: value for name, value in options.items() if name in OPTIONS}
     batches = loader(Calls(24, varied), num_workers=3, collate_fn=first, **options)
     say("ready")

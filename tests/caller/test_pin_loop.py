@@ -11,6 +11,7 @@ from support import (
     RELEASE,
     all_gone,
     allow,
+    allow_pinning,
     fix,
     indices,
     job,
@@ -31,7 +32,7 @@ KEPT = []
 
 
 def pinned(dataset, **options):
-    parts.allow_pinning()
+    allow_pinning()
     return loader(dataset, pin_memory=True, **options)
 
 

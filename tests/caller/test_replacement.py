@@ -29,6 +29,7 @@ from support import (
     Stream,
     all_gone,
     allow,
+    allow_pinning,
     descriptors,
     dies_at,
     events,
@@ -71,7 +72,7 @@ as_on_stock = fix("dead_worker", only_if=False)
 def quiet(dataset, pin=False, **options):
     """A loader whose replacements are logged, and not printed."""
     print_no_events()
-    parts.allow_pinning()
+    allow_pinning()
     return loader(dataset, pin_memory=pin, **options)
 
 
@@ -199,7 +200,7 @@ def notes_its_place(worker_id):
 
 def draw_with_deaths(pin):
     torch.manual_seed(0)
-    parts.allow_pinning()
+    allow_pinning()
     options = {"collate_fn": first, "worker_init_fn": notes_its_place, "pin_memory": pin}
     rows = list(loader(Calls(16, draws), **options))
     assert [tuple(row[:2]) for row in rows] == [(index, index % 2) for index in range(16)]

@@ -24,6 +24,7 @@ from support import (
     Stream,
     all_gone,
     allow,
+    allow_pinning,
     blocked_with_cleanup,
     descriptors,
     fix,
@@ -257,7 +258,7 @@ def test_a_slow_worker_does_not_hold_up_another_loader():
 @pytest.mark.parametrize("how", ["break", "del", "exception", "end", "method", "cycle"])
 @pytest.mark.parametrize("pin", [False, True])
 def test_no_worker_or_thread_is_left_on_the_line_after_a_loop(how, pin):
-    parts.allow_pinning()
+    allow_pinning()
     batches = loader(Samples(8), pin_memory=pin)
     with suppress(ZeroDivisionError):
         if how in ("break", "exception"):
@@ -353,7 +354,7 @@ def test_mxnet_13537_in_torch_many_loaders_leak_nothing(kind):
         batches = iter(loader(Samples(work=keeps_the_gil), num_workers=1))
         until(lambda: said("busy") == stuck)
 
-    parts.allow_pinning()
+    allow_pinning()
     gc.disable()
     cycle()
     before = usage()

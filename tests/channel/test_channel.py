@@ -17,6 +17,7 @@ from support import (
     PROMPT,
     Calls,
     allow,
+    allow_pinning,
     descriptors,
     first,
     fix,
@@ -149,7 +150,7 @@ class SlowToPickle:
 @job(start_method="fork")
 @pytest.mark.parametrize("pin", [False, True])
 def test_a_batch_that_is_loaded_does_not_trip_the_timeout(pin):
-    parts.allow_pinning()
+    allow_pinning()
     assert results(SlowToPickle, timeout=1, pin_memory=pin) == [0]
 
 

@@ -14,6 +14,7 @@ from support import (
     KILLED,
     Calls,
     allow,
+    allow_pinning,
     first,
     fix,
     gone,
@@ -92,7 +93,7 @@ def fourth_is(fault, index):
 @pytest.mark.parametrize("pin", [False, True])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_batch_that_cannot_make_the_trip_is_an_error_in_its_turn(fault, pin):
-    parts.allow_pinning()
+    allow_pinning()
     dataset = Calls(8, partial(fourth_is, fault))
     batches = iter(loader(dataset, collate_fn=first, pin_memory=pin))
     assert [next(batches) for _ in range(3)] == [0, 1, 2]
@@ -175,7 +176,7 @@ def broken_pin_loop(source, *args):
 @fix("1")
 @job
 def test_the_death_of_the_pin_thread_gives_its_cause():
-    parts.allow_pinning()
+    allow_pinning()
     sys.stderr = open(os.devnull, "w")  # the thread's traceback, as on stock
     torch.utils.data._utils.pin_memory._pin_memory_loop = broken_pin_loop
     with pytest.raises(RuntimeError, match="thread exited unexpectedly.*the driver has gone"):

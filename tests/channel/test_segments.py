@@ -15,6 +15,7 @@ from support import (
     LONG,
     OPTIONS,
     Calls,
+    allow_pinning,
     descriptors,
     file_of,
     first,
@@ -143,7 +144,7 @@ def serve(requests, answers):
 @pytest.mark.parametrize("seed", range(6))
 def test_a_batch_never_changes_while_anything_holds_it(seed):
     parts.warnings.simplefilter("ignore")
-    parts.allow_pinning()
+    allow_pinning()
     rng, dataset = random.Random(seed), Calls(160, partial(random_sample, seed))
     requests, answers = torch.multiprocessing.Queue(), torch.multiprocessing.Queue()
     other = torch.multiprocessing.Process(target=serve, args=(requests, answers), daemon=True)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import site
@@ -280,4 +281,7 @@ def test_the_sdist_installs_outside_the_checkout_and_runs_doctor(tmp_path):
     assert scratch.start() == "False\n"
     launch = script(tmp_path / "launch.sh", f'#!/bin/sh\nPYTHONPATH=/src "$1" -c "{IS_ON}"')
     assert scratch.command("run", launch, scratch.python) == "True\n"
-    assert "torchfix passes 8" in run(scratch.python.with_name("torchfix-dataloader"), "doctor")
+    report = run(scratch.python.with_name("torchfix-dataloader"), "doctor")
+    assert re.search(r"Of (8|9), torchfix passes \1\.", report)
+    assert re.search(r"`break` waits.* ok +differs", report)
+    assert re.search(r"leaves time for a checkpoint +ok +FAIL", report)

@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 
 import pytest
-from support import ROOT, Calls, command_line, fix, linux, profile, run_command
+from support import ROOT, Calls, allow_pinning, command_line, fix, linux, profile, run_command
 
 from torchfix._base import processes
 from torchfix._doctor import parts
@@ -153,7 +153,7 @@ def slow_pin(tensor, *args, **kwargs):
 def held_up_by(what):
     if what == "sampler":
         list(loader(Samples(), batch_sampler=slow_sampler()))
-    parts.allow_pinning()
+    allow_pinning()
     parts.torch.Tensor.pin_memory = slow_pin
     list(loader(Samples(), pin_memory=True))
 

@@ -5,9 +5,8 @@ import sys
 import traceback
 
 import pytest
-from support import RELEASE, Calls, first, fix, job, parity
+from support import RELEASE, Calls, allow_pinning, first, fix, job, parity
 
-from torchfix._doctor import parts
 from torchfix._doctor.parts import loader, say
 
 
@@ -73,7 +72,7 @@ def fetches(index):
 @job
 @pytest.mark.parametrize("pin", [False, True])
 def test_each_keeps_its_name_text_and_traceback(pin):
-    parts.allow_pinning()
+    allow_pinning()
     batches = iter(loader(Calls(len(ERRORS) + 1, fetches), collate_fn=first, pin_memory=pin))
     for name, (_, kind) in ERRORS.items():
         with pytest.raises(kind) as caught:

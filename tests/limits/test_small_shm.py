@@ -12,7 +12,19 @@ import time
 import numpy
 import pytest
 import torch
-from support import RELEASE, Calls, fcntl, file_of, first, fix, job, linux, results, small_shm
+from support import (
+    RELEASE,
+    Calls,
+    allow_pinning,
+    fcntl,
+    file_of,
+    first,
+    fix,
+    job,
+    linux,
+    results,
+    small_shm,
+)
 
 import torchfix
 from torchfix._doctor import parts
@@ -78,7 +90,7 @@ def check(batches):
 @pytest.mark.parametrize("way", WAYS)
 def test_batches_that_are_larger_than_the_mount(way):
     small_shm()
-    parts.allow_pinning()
+    allow_pinning()
     parts.warnings.filterwarnings("ignore", "The dataset's tensors")  # unless workers are forked
     check(WAYS[way]())
 

@@ -23,6 +23,7 @@ from support import (
     RELEASE,
     Calls,
     allow,
+    allow_pinning,
     first,
     indices,
     large,
@@ -120,7 +121,7 @@ class Random(Samples):
 @pytest.mark.parametrize("seed", range(2))
 def test_random_batches(seed, can_share_by_file):
     parts.warnings.simplefilter("ignore")
-    parts.allow_pinning()
+    allow_pinning()
     os.mkdir("tmp")  # torch leaves files there, under random names.
     os.environ["TMPDIR"] = os.path.abspath("tmp")
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 import torch
-from support import LONG, OPTIONS, RELEASE, Iterable, job, parity, workers_of
+from support import LONG, OPTIONS, RELEASE, Iterable, allow_pinning, job, parity, workers_of
 
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader, say
@@ -109,7 +109,7 @@ def epoch(batches, way):
 @parity(LONG)
 @pytest.mark.parametrize("seed", range(3))
 def test_random_loaders(seed):
-    parts.allow_pinning()
+    allow_pinning()
     for case in range(seed * CASES, (seed + 1) * CASES):
         rng = random.Random(case)
         kind, options = draw(rng)

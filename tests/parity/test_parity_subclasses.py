@@ -13,6 +13,7 @@ from support import (
     MODULE,
     RELEASE,
     all_gone,
+    allow_pinning,
     ctrl_c,
     indices,
     iterable,
@@ -181,7 +182,7 @@ def test_a_pin_loop_of_the_programs_own():
             if number is not None:
                 sink.put((number, batch + 100))
 
-    parts.allow_pinning()
+    allow_pinning()
     say(indices(loader(Samples(4), pin_memory=True)))
     MODULE._utils.pin_memory._pin_memory_loop = loop
     say(indices(loader(Samples(4), pin_memory=True, timeout=Job.patience)))

@@ -12,6 +12,7 @@ from support import (
     LONG,
     LONG_GRACE,
     all_gone,
+    allow_pinning,
     ctrl_c,
     indices,
     job,
@@ -21,7 +22,6 @@ from support import (
 )
 
 import torchfix
-from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader
 from torchfix._patching import table
 
@@ -94,7 +94,7 @@ def test_disable_undoes_every_patch_and_running_iterators_finish_as_they_began()
 @persistent
 @job
 def test_a_released_persistent_loader_starts_stock_workers_after_disable():
-    parts.allow_pinning()
+    allow_pinning()
     batches = loader(Samples(4), persistent_workers=True, pin_memory=True)
     assert indices(batches) == [0, 1, 2, 3]
     torchfix.release()

@@ -16,6 +16,7 @@ import torch
 from support import (
     all_gone,
     allow,
+    allow_pinning,
     gated,
     indices,
     job,
@@ -157,7 +158,7 @@ def nothing_is_left(off):
 @pytest.mark.parametrize("off", SOME, ids=",".join)
 def test_each_fix_has_its_effect_unless_it_is_named(off):
     turn_off(off)
-    parts.allow_pinning()
+    allow_pinning()
     effects = (shared_memory, inherited_garbage, file_positions, spawning)
     effects += (interrupts, shutdown, pin_loop, worker, stall_report, dead_worker)
     assert {effect.__name__ for effect in effects if not effect()} == set(off)
@@ -167,7 +168,7 @@ def test_each_fix_has_its_effect_unless_it_is_named(off):
 @pytest.mark.once
 @job(120, start_method="fork")
 def test_every_combination_loads_and_leaves():
-    parts.allow_pinning()
+    allow_pinning()
     # Those that can leave a feeder thread behind come last.
     for off, pin in itertools.product(sorted(LIFECYCLE, key=has_stock_shutdown), (False, True)):
         turn_off(off)

@@ -4,11 +4,10 @@ import sys
 from types import ModuleType
 
 import torch
-from support import ITERATOR, job, queue_of, results, workers_of
+from support import ITERATOR, allow_pinning, job, queue_of, results, workers_of
 
 import torchfix
 from torchfix._base import stdlib
-from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader
 from torchfix._patching import table
 
@@ -48,7 +47,7 @@ def test_each_row_names_code_that_exists():
 
 @job(start_method="fork")
 def test_in_the_main_process():
-    parts.allow_pinning()
+    allow_pinning()
     torchfix.disable()
     list(loader(range(2), collate_fn=len))
     before = namespaces()

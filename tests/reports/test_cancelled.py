@@ -10,6 +10,7 @@ import pytest
 from support import (
     LOGGED,
     allow,
+    allow_pinning,
     events,
     fix,
     gated,
@@ -157,7 +158,7 @@ def test_the_programs_use_of_sigterm_is_as_on_stock(use):
 @job(TORCHFIX_TIMEOUT_SECONDS=" 1S ", TORCHFIX_GRACE_SECONDS="600", start_method="fork", **LOGGED)
 @pytest.mark.parametrize("pin", [False, True])
 def test_the_setting_gives_torchs_time_out_and_the_iterator_can_go_on(pin):
-    parts.allow_pinning()
+    allow_pinning()
     source = loader(Samples(2, gated(), first=1), pin_memory=pin)
     batches = iter(source)
     next(batches)

@@ -16,6 +16,7 @@ from support import (
     HAS_GIL,
     PROMPT,
     Calls,
+    allow_pinning,
     first,
     fix,
     indices,
@@ -294,7 +295,7 @@ def naps(index):
 
 def train_until_told():
     say("ready")
-    parts.allow_pinning()
+    allow_pinning()
     while not os.path.exists("go"):
         for expected, index in enumerate(indices(loader(Samples(300, naps), pin_memory=True))):
             assert index == expected

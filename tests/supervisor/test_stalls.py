@@ -14,7 +14,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import CUT_SHORT, allow, fix, gated, indices, job, linux, results, said, until
+from support import (
+    CUT_SHORT,
+    allow,
+    allow_pinning,
+    fix,
+    gated,
+    indices,
+    job,
+    linux,
+    results,
+    said,
+    until,
+)
 
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader, say
@@ -229,7 +241,7 @@ def stuck_pin(tensor, *args):
 
 def wait_in_main(where):
     if where == "stuck_pin":
-        parts.allow_pinning()
+        allow_pinning()
         torch.Tensor.pin_memory = stuck_pin
     list(loader(Samples(), batch_sampler=stuck_sampler(), pin_memory=where == "stuck_pin"))
 

@@ -18,6 +18,7 @@ from support import (
     PROMPT,
     Calls,
     all_gone,
+    allow_pinning,
     ctrl_c,
     first,
     indices,
@@ -81,7 +82,7 @@ def run(method):
     assert tempfile.tempdir is None  # The program can still set TMPDIR.
 
     signal.signal(signal.SIGTERM, lambda *_: None)
-    parts.allow_pinning()
+    allow_pinning()
     batches = iter(loader(Samples(12), pin_memory=True, num_workers=1))
     seen = take(batches, 4)
     os.kill(workers_of(batches)[0].pid, signal.SIGTERM)

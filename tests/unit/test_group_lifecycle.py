@@ -2,9 +2,6 @@
 
 import itertools
 
-import pytest
-
-from torchfix._base import clock
 from torchfix._group.lifecycle import Lifecycle, Phase
 
 TRANSITIONS = {
@@ -19,13 +16,6 @@ DIAGRAM = {
     Phase.STOPPING: {"finish": Phase.STOPPED},
     Phase.STOPPED: {},
 }
-
-
-@pytest.fixture
-def now(monkeypatch):
-    now = [1000.0]
-    monkeypatch.setattr(clock, "now", lambda: now[0])
-    return now
 
 
 def test_every_sequence_of_transitions_follows_the_diagram():

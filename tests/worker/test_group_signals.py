@@ -19,6 +19,7 @@ from support import (
     GROUP,
     PROMPT,
     allow,
+    allow_pinning,
     blocked_with_cleanup,
     fix,
     gated,
@@ -109,7 +110,7 @@ def preempt(batches):
 @job(TORCHFIX_GRACE_SECONDS="0.2")
 @pytest.mark.parametrize("pin", [False, True])
 def test_after_a_handled_sigterm_a_long_wait_raises_and_the_iterator_goes_on(pin):
-    parts.allow_pinning()
+    allow_pinning()
     signal.signal(system.TERM, lambda *_: None)
     batches = iter(loader(Samples(8, gated()), pin_memory=pin))
     preempt(batches)

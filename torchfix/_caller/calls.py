@@ -28,17 +28,7 @@ from contextlib import suppress
 from inspect import CO_GENERATOR
 from queue import Empty
 from types import FrameType, TracebackType
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    Callable,
-    Dict,
-    List,
-    NamedTuple,
-    Optional,
-    Sequence,
-    TypeVar,
-)
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, TypeVar
 
 from .._base import clock, frames
 from .._base.protocols import ProcessContext, Protocol
@@ -88,8 +78,6 @@ class DeathHandler(Protocol):
     def has_gap(self) -> bool: ...
 
 
-if TYPE_CHECKING:
-    pass
 NOTHING = object()
 
 

@@ -218,9 +218,8 @@ def _fork(
     # A signal with its default action stays unblocked, so that `kill` still ends a hang in fork.
     handled = [signum for signum in system.GROUP if not system.has_default_action(signum)]
     fixes = group.config.fixes
-    with signals.blocked(handled if fixes.worker else ()), inherited.forking(
-        fixes.inherited_garbage
-    ):
+    hiding_garbage = inherited.forking(fixes.inherited_garbage)
+    with signals.blocked(handled if fixes.worker else ()), hiding_garbage:
         try:
             main.forking.worker = worker.status, fixes.worker
             alarm.call(worker.number, process.start)

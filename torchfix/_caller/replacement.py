@@ -192,9 +192,7 @@ class Replacer(Endpoint):
         task = None if batch is None else unanswered[batch]
         verdict, tries = self._tries[worker_id].count(task, traffic.answers[worker_id], retries)
         if verdict is Verdict.RETRY:
-            self._outcomes[worker_id] = (
-                "" if batch is None else texts.retried(batch, tries, retries)
-            )
+            self._outcomes[worker_id] = texts.retried(batch, tries, retries)
             return
         if verdict is Verdict.GIVE_UP and not traffic.acknowledgements:
             if layout.workers_status:
@@ -303,9 +301,7 @@ class Replacer(Endpoint):
         process.daemon = processes[worker_id].daemon
         # The other workers' batches have piled up behind the dead one's. A forked worker would keep
         # their memory while it lives, so one death by the OOM killer would make the next likelier.
-        due = [
-            batch for batch, (number, _) in group.traffic.outstanding.items() if number == worker_id
-        ]
+        due = [batch for batch, task in group.traffic.outstanding.items() if task[0] == worker_id]
         try:
             with segments.not_inherited(self._inbox.segments_from(min(due)) if due else ()):
                 process.start()

@@ -304,9 +304,8 @@ def load_arguments(delivery: Delivery, channel: socket, status: Status) -> Argum
     if isinstance(delivery, bytes):
         arguments, received = pickle.loads(delivery)
     else:
-        arguments, received = pickle.load(
-            io.BufferedReader(_ChannelPrefix(channel, delivery, status))
-        )
+        file = io.BufferedReader(_ChannelPrefix(channel, delivery, status))
+        arguments, received = pickle.load(file)
     note_received(received)
     return arguments  # type: ignore[no-any-return]
 

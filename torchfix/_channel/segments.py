@@ -184,9 +184,8 @@ class Pool:
                 segment = Segment()
                 if not _has_locks():
                     return segment, segment.descriptor
-                self._remove(
-                    [*self._segments[_MOST_SEGMENTS - 1 :], *self._old()], even_if_taken=True
-                )
+                surplus = self._segments[_MOST_SEGMENTS - 1 :]
+                self._remove([*surplus, *self._old()], even_if_taken=True)
             else:
                 self._segments.remove(segment)
             self._segments.insert(0, segment)
@@ -379,9 +378,8 @@ MOUNT = "/dev/shm"
 # Tensors that the program may keep for ever leave this part of each limit to its other needs.
 PROGRAMS_SHARE = 1 / 4
 _RESERVED_BYTES = 8 << 20  # This much of the mount stays free for those of the next loaders.
-_RESERVED_DESCRIPTORS = (
-    2 * transport.MOST_DESCRIPTORS
-)  # None takes these, so that one more frame can always come.
+# Nothing of ours takes the last few, so that one more frame can always come.
+_RESERVED_DESCRIPTORS = 2 * transport.MOST_DESCRIPTORS
 
 
 def lacks_descriptors(share: float) -> bool:

@@ -67,7 +67,7 @@ STATE_NAMES = (
 NO_SAMPLE = -(2**63)
 COLLATING, PICKLING = -2, -3  # the positions that come after a batch's last sample
 STATUS_PREFIX = "torchfix-status-"
-# A row has to hold a `Header`, which has 13 words and the names: 13 × 8 + 192 = 296 bytes. Rounded
+# A row has to hold a `Header`, which has 13 words and the names: 13 x 8 + 192 = 296 bytes. Rounded
 # up to five cache lines, no two processes write to the same one.
 _ROW_BYTES = 320
 _NAME_BYTES = 192

@@ -85,15 +85,14 @@ def socket_pair() -> Tuple[socket.socket, socket.socket]:
 
 
 # The descriptors that a process's first loader may have in flight. Its nth gets an nth of that. So
-# eight ranks with three loaders each have 8 × (32 + 16 + 10) = 464, and leave over half of the
+# eight ranks with three loaders each have 8 x (32 + 16 + 10) = 464, and leave over half of the
 # usual limit, which is 1,024.
 _IN_FLIGHT = 32
 # Where there is no `sendmsg`, parts of up to this many bytes in all are joined, and go in one call.
 # Joining larger ones would take their memory twice.
 _MOST_JOINED = 1 << 20
-_WRITE_FLAGS = int(
-    getattr(socket, "MSG_NOSIGNAL", 0)
-)  # The program may have SIGPIPE at its default.
+# A program may have put SIGPIPE back to its default action, and would die of a worker's hang-up.
+_WRITE_FLAGS = int(getattr(socket, "MSG_NOSIGNAL", 0))
 _WRITE_NOW_FLAGS = _WRITE_FLAGS | DO_NOT_WAIT
 
 
@@ -167,11 +166,10 @@ def write_parts(end: socket.socket, parts: List[Bytes], numbers: Sequence[int] =
 def _send(end: socket.socket, parts: List[Bytes], numbers: Sequence[int]) -> int:
     """gVisor drops the descriptors of a call that finds the socket full and waits, so a call with
     descriptors never waits."""
+    flags = _WRITE_NOW_FLAGS if numbers else _WRITE_FLAGS
     while True:
         try:
-            return end.sendmsg(
-                parts, _rights(numbers), _WRITE_NOW_FLAGS if numbers else _WRITE_FLAGS
-            )
+            return end.sendmsg(parts, _rights(numbers), flags)
         except BlockingIOError:
             writable = select.poll()
             writable.register(end, select.POLLOUT)

@@ -123,17 +123,17 @@ def doctor(as_json: bool, clash: Optional[str]) -> int:
     elif problem:
         print(f"torchfix-dataloader: cannot run the experiments. {problem}", file=sys.stderr)
     else:
-        ours, stock = (
-            sum(r["patched"]["ok"] for r in results),
-            sum(r["stock"]["ok"] for r in results),
-        )
-        print(f"\nOf {len(results)}, torchfix passes {ours} and stock torch {stock}.")
+        ours = sum(each["patched"]["ok"] for each in results)
+        faults = sum(not (each["stock"]["ok"] or each["is_choice"]) for each in results)
+        print(f"\nOf {len(results)}, torchfix passes {ours}. Stock torch fails {faults}.")
     return 0 if passed else 1
 
 
 def _print_row(result: "Result") -> None:
     ours, stock = result["patched"], result["stock"]
-    cells = [_paint("ok" if s["ok"] else "FAIL", s["ok"], w) for s, w in ((ours, 10), (stock, 6))]
+    cells = [_paint("ok" if s["ok"] else "FAIL", s["ok"], w) for s, w in ((ours, 10), (stock, 9))]
+    if result["is_choice"] and not stock["ok"]:
+        cells[1] = "differs".ljust(9)
     print(f"{result['title']:44}{''.join(cells)}{stock['detail']}".rstrip(), flush=True)
     if not ours["ok"]:
         print(f"    with torchfix: {ours['detail']}", flush=True)

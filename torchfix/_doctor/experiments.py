@@ -7,13 +7,17 @@ import time
 from contextlib import closing
 from typing import Callable, Iterator
 
+import torch
+
 from .._base import system
 from .._base.protocols import TypedDict
 from . import parts
 from .harness import KILL, Failed, Job, launcher, require
 from .parts import Samples, index_of, loader, say
 
-PROMPT = 3.0  # This many seconds tell a stall from none, with room for a busy machine.
+# This many seconds tell a stall from none, with room for a busy machine: 3 on Linux. Elsewhere
+# workers are spawned, and each takes seconds to start and to exit, so it is 12.
+PROMPT = Job.patience / 10
 
 
 def load_ordinary_batches() -> None:
@@ -151,6 +155,26 @@ def kept_batches(job: Job) -> None:
     job.finish()
 
 
+def pin_batches() -> None:
+    batches = iter(loader(parts.Records(512), batch_size=32, pin_memory=True))
+    seen = [next(batches) for _ in range(4)]
+    try:
+        say("ready")
+        parts.wait_for_signal()
+    except KeyboardInterrupt:
+        seen += [next(batches) for _ in range(8)]
+    del batches  # as at a `break`, while the pin thread has more to do
+    pairs = zip(seen, loader(parts.Records(512), batch_size=32, num_workers=0))
+    say("pinned", sum(a["image"].is_pinned() and parts.are_equal(a, b) for a, b in pairs))
+
+
+def pinning(job: Job) -> None:
+    job.wait_for("ready")
+    job.signal_group(signal.SIGINT)
+    require(job.wait_for("pinned") == "12", "batches are not pinned, or not intact")
+    job.finish()
+
+
 EXPERIMENTS = (
     ("Images, labels and paths arrive intact", load_ordinary_batches, ordinary),
     ("Ctrl-C ends workers stuck in native code", wait_on_native_code, ctrl_c),
@@ -160,7 +184,11 @@ EXPERIMENTS = (
     ("Workers die with a killed parent", wait_on_native_code, orphans),
     ("A dead worker is one clear error", lose_a_worker, dead_worker),
     ("400 batches are kept under `ulimit -n 256`", keep_every_batch, kept_batches),
+    ("Pinned batches survive Ctrl-C and `break`", pin_batches, pinning),
 )
+# Stock torch does these in another way on purpose, and loses no work by that. It finishes the batch
+# at a `break`, and raises a worker's death at once, wherever the program is.
+_CHOICES = (leave, dead_worker)
 
 
 class Verdict(TypedDict):
@@ -171,6 +199,7 @@ class Verdict(TypedDict):
 class Result(TypedDict):
     name: str
     title: str
+    is_choice: bool  # whether stock torch's failing it is only a difference, and no fault
     stock: Verdict
     patched: Verdict
 
@@ -180,12 +209,20 @@ def run_all() -> Iterator[Result]:
         for title, script, check in EXPERIMENTS:
             if check is kept_batches and os.name != "posix":  # Windows has no such limit.
                 continue
+            if check is pinning and not torch.cuda.is_available():
+                continue
             try:
                 stock = _judge(launch(script, TORCHFIX_DISABLE="1"), check)
             except NotImplementedError:  # The system cannot send that signal.
                 continue
             name, patched = check.__name__.replace("leave", "break"), _judge(launch(script), check)
-            yield {"name": name, "title": title, "stock": stock, "patched": patched}
+            yield {
+                "name": name,
+                "title": title,
+                "is_choice": check in _CHOICES,
+                "stock": stock,
+                "patched": patched,
+            }
 
 
 def _judge(job: Job, check: Callable[[Job], None]) -> Verdict:

@@ -1,6 +1,5 @@
 """Datasets and helpers for jobs. They run on every supported torch."""
 
-import ctypes
 import importlib
 import os
 import signal
@@ -84,46 +83,14 @@ def are_equal(one: Any, other: Any) -> bool:
     return all(a.equal(b) if torch.is_tensor(a) else a == b for a, b in pairs)
 
 
-def _ignore_hardware_warnings() -> None:
+def ignore_hardware_warnings() -> None:
     warnings.filterwarnings("ignore", "This DataLoader will create|CUDA initialization")
 
 
 def loader(dataset: Any, **options: Any) -> Any:
-    _ignore_hardware_warnings()
+    ignore_hardware_warnings()
     return DataLoader(dataset, **{"num_workers": 2, "worker_init_fn": announce, **options})
 
 
 def index_of(batch: Any) -> int:
     return int(batch.view(-1)[0])
-
-
-def mount_shared_memory(megabytes: int) -> bool:
-    """Give this process and its children a /dev/shm of their own. False if that is not allowed."""
-    libc, user, group = ctypes.CDLL(None), os.getuid(), os.getgid()
-    new_mounts, new_users, recursive_private = 0x20000, 0x10000000, 0x44000
-    if libc.unshare(new_mounts):
-        if libc.unshare(new_users | new_mounts):
-            return False
-        for name, text in (("setgroups", "deny"), ("uid_map", user), ("gid_map", group)):
-            with suppress(OSError), open(f"/proc/self/{name}", "w") as file:
-                file.write(text if isinstance(text, str) else f"{text} {text} 1")
-    if libc.mount(None, b"/", None, ctypes.c_ulong(recursive_private), None):
-        return False  # The new mount could otherwise show outside.
-    size = f"size={megabytes}m".encode()
-    return not libc.mount(b"tmpfs", b"/dev/shm", b"tmpfs", ctypes.c_ulong(0), size)
-
-
-def allow_pinning() -> None:
-    """Without a GPU, stand in for the device calls alone, so that the real pin thread runs."""
-    _ignore_hardware_warnings()
-    if torch.cuda.is_available():
-        return
-    torch.Tensor.pin_memory = lambda self, *args, **kwargs: self.clone()
-    torch.cuda.is_available = lambda: True
-    torch.cuda.current_device = lambda: 0
-    torch.cuda.set_device = lambda device: None
-    if hasattr(torch, "accelerator"):
-        torch.accelerator.is_available = lambda: True
-        torch.accelerator.current_accelerator = lambda *args, **kwargs: torch.device("cuda")
-        torch.accelerator.current_device_index = lambda: 0
-        torch.accelerator.set_device_index = lambda device: None

@@ -217,10 +217,8 @@ class Traffic:
                 self.outstanding.clear()
 
     def close(self) -> None:
-        self.outstanding, self.unanswered = (
-            {},
-            [{} for _ in self.answers],
-        )  # Tasks can hold tensors.
+        """Tasks can hold tensors."""
+        self.outstanding, self.unanswered = {}, [{} for _ in self.answers]
 
 
 class Totals:
@@ -297,7 +295,7 @@ class PinState:
         self.is_set_up = threading.Event()
         self.has_batch = False
         self.news = LockWakeup()  # for a caller that waits for a pinned batch, or for a death
-        self.go_on = LockWakeup()  # for the thread, while the group has a vacancy
+        self.go_on = LockWakeup()  # for the thread, while reading is paused
 
     def is_busy(self) -> bool:
         return self.thread is not None and (self.has_batch or not self.is_set_up.is_set())

@@ -154,9 +154,8 @@ def on_death(group: WorkerGroup, worker: WorkerHandle, pid: int, code: Optional[
     kind: Type[Exception] = RuntimeError
     if worker.status.has_raised and worker.status.state == State.UNPICKLING:
         kind, traceback = pickling.error_from_text(gather.dump_of(worker))
-        text += f"\n{log.prefix()}" + texts.unpickling_error(
-            worker.number, group.config.method, traceback
-        )
+        cause = texts.unpickling_error(worker.number, group.config.method, traceback)
+        text += f"\n{log.prefix()}{cause}"
     elif group.config.fixes.stall_report:
         with suppress(Exception):
             lines = texts.explain_death(

@@ -90,9 +90,8 @@ def _culprit(
         # Busy workers come first. One whose iterable has ended is idle, and never answers the
         # tasks that it has left.
         for suspects in ([each for each in busy if each.is_deadlocked], busy, workers):
-            for task, worker in (
-                (t, w) for t in outstanding for w in suspects if w.number == t.worker
-            ):
+            pairs = ((t, w) for t in outstanding for w in suspects if w.number == t.worker)
+            for task, worker in pairs:
                 text = f"  {worker.name} has not delivered {name_batch(task.batch, task.indices)}."
                 is_loading = worker.state == State.LOADING
                 return worker, f"{text} It is loading {worker.in_hand}." if is_loading else text
@@ -224,8 +223,8 @@ def manner_of_death(death: Death) -> str:
     return "exited unexpectedly"
 
 
-def retried(batch: int, tries: int, retries: int) -> str:
-    return f"Batch {batch} is tried again ({tries} of {retries})."
+def retried(batch: Optional[int], tries: int, retries: int) -> str:
+    return "" if batch is None else f"Batch {batch} is tried again ({tries} of {retries})."
 
 
 def cost_of_death(batch: Optional[int], tries: int) -> str:

@@ -68,9 +68,7 @@ def install(spared: Sequence[int], unblock: Sequence[int]) -> None:
         _signal.signal = _note_handler
     _pid = os.getpid()
     for signum in spared:
-        # Subprocesses inherit an ignored signal, and a native handler may be faulthandler's.
-        is_plain = callable(_signal.getsignal(signum)) or system.has_default_action(signum)
-        if is_plain or signum == signal.SIGTERM:  # Stock replaces any handler for SIGTERM.
+        if _is_plain(signum) or signum == signal.SIGTERM:  # Stock replaces any handler for SIGTERM.
             _replace(signum, _on_group_signal)
     system.sigmask(unblock, block=False)
 
@@ -103,9 +101,7 @@ def take_over(link: Link, dataset: object) -> None:
             if is_ours:
                 _replace(signal.SIGTERM, _on_group_signal)
         setattr(sys.modules[module], name, lambda: None)
-    if callable(_signal.getsignal(system.WAKE_SIGNAL)) or system.has_default_action(
-        system.WAKE_SIGNAL
-    ):
+    if _is_plain(system.WAKE_SIGNAL):
         _replace(system.WAKE_SIGNAL, _on_wake)
     if hasattr(sys, "unraisablehook"):
         sys.unraisablehook = partial(_on_unraisable, sys.unraisablehook)
@@ -142,6 +138,12 @@ def _is_fatal(signum: int) -> bool:
     """Whether this signal would end a stock worker. There, SIGTERM has torch's handler, which
     does."""
     return signum == signal.SIGTERM or _replaced[signum][0] is None
+
+
+def _is_plain(signum: int) -> bool:
+    """Whether we may replace its handler. Subprocesses inherit an ignored signal, and a native
+    handler may be faulthandler's."""
+    return callable(_signal.getsignal(signum)) or system.has_default_action(signum)
 
 
 @wraps(_set_handler)
@@ -281,15 +283,13 @@ BY_KILL, BY_RAISE = 0, -6  # SI_USER, which may have gone to the whole group too
 # These machines share the layouts of `struct sigaction`, `stack_t` and `siginfo_t` that we use.
 _KNOWS_SIGINFO = sys.platform == "linux" and os.uname().machine in ("x86_64", "aarch64", "ppc64le")
 _ACTION_FLAGS = 0x08000004  # SA_ONSTACK and SA_SIGINFO
-_STACK_BYTES = (
-    1 << 17
-)  # Each of five signals that come together takes up to 12 KB, for its registers.
+# Each of five signals that come together takes up to 12 KB, for its registers. This is twice that.
+_STACK_BYTES = 1 << 17
 if _KNOWS_SIGINFO:  # The main process does this once, for all the workers that it forks.
     _allocate, _use_stack = system.libc["calloc"], system.libc["sigaltstack"]
     _allocate.restype = ctypes.c_size_t
-    _STACK = _allocate(
-        1, _STACK_BYTES
-    )  # It is never freed, as a signal can come while Python exits.
+    # It is never freed, as a signal can come while Python exits.
+    _STACK = _allocate(1, _STACK_BYTES)
     _DESCRIPTION = struct.pack("PiN", _STACK, 0, _STACK_BYTES)
 
 

@@ -227,9 +227,8 @@ class ForMessage(storages.StorageReducers):
         allocator, placement, size = self._allocator, self._placement, storages.size_of(storage)
         # One that we have shared has no descriptor if the program has since shared it by name.
         is_ours = _is(_SHARED, storage) and storages.descriptor_of(storage) >= 0
-        if (storage.is_shared() and not is_ours) or (
-            size > SMALL and not transport.HAS_DESCRIPTORS
-        ):
+        is_programs = storage.is_shared() and not is_ours
+        if is_programs or (size > SMALL and not transport.HAS_DESCRIPTORS):
             return reductions.reduce_storage(storage)
         if size <= SMALL:
             return storages.by_value(storage)
@@ -261,8 +260,8 @@ class ForMessage(storages.StorageReducers):
 # One message to a fork server takes 253 descriptors. Four are Python's, and five are ours.
 _FORKSERVER_MOST = 244
 _FORKSERVER_SAFE = 200  # This leaves some to whatever else the dataset holds.
-# The descriptors that the main process keeps for a worker: its two sockets, its lifeline, and two
-# of Python's. The loader's own take as many as two more workers would.
+# The most descriptors that the main process keeps for a worker: its two sockets, its lifeline, and
+# up to two of Python's. The loader's own count as two more workers.
 _FOR_EACH_WORKER = 5
 
 
@@ -311,9 +310,8 @@ class ForStart(storages.StorageReducers):
             pickling.call(counter, collector, lambda: Pickler(len).dump(self._arguments))
             total = len(counter.seen) + len(collector.found.numbers if collector.found else ())
             unshared = sum(not each.is_shared() for each in counter.seen.values())
-            fits = (
-                unshared + _FOR_EACH_WORKER * (self._config.size + 2) <= segments.free_descriptors()
-            )
+            needed = unshared + _FOR_EACH_WORKER * (self._config.size + 2)
+            fits = needed <= segments.free_descriptors()
             self._can_pass_all = fits and not (is_served and total > _FORKSERVER_MOST)
         return self._can_pass_all
 
