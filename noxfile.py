@@ -160,7 +160,7 @@ def frameworks(session: nox.Session) -> None:
 
 @nox.session(python=interpreter(FRAMEWORKS["row"]), default=False)
 def slurm(session: nox.Session) -> None:
-    """Start a Slurm of one node, and run the recipes of docs/recipes.md under it."""
+    """Start a Slurm of one node, and run the scripts of docs/cluster.md under it."""
     session.env["PATH"] = os.pathsep.join([os.environ["PATH"], "/usr/sbin"])  # for the daemons
     session.run("python", "tests/slurm/cluster.py")
     install(session, FRAMEWORKS["row"])

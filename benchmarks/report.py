@@ -69,6 +69,13 @@ def row(result: Dict[str, Any]) -> str:
     return f"| {' | '.join([*cells, *_judge(result)])} |"
 
 
+def _summary(result: Dict[str, Any]) -> str:
+    """The ratio, or else our own figure, and whether that misses its target."""
+    interval, verdict = ratio(result, "patched"), _judge(result)[1]
+    value = f"{interval[1]:.2f}" if interval else _amount(median(result["patched"]), result)
+    return value if verdict in ("", "met") else f"{value}, {verdict}"
+
+
 def _chart(runs: Sequence[Dict[str, Any]]) -> str:
     def x(value: float) -> str:
         return f"{250 + 300 * min(value, 1.5):.1f}"
@@ -110,11 +117,16 @@ def _chart(runs: Sequence[Dict[str, Any]]) -> str:
 
 
 def write_docs() -> None:
-    runs = [json.loads(path.read_text()) for path in sorted(RUNS.glob("*.json"))]
-    tables = "".join(
-        "\n".join([f"### {run['title']}\n", HEADER, *map(row, run["results"]), "\n"])
-        for run in runs
-    )
+    """The newest torch gets the whole table. Each older one adds a column, with its result."""
+    paths = sorted(RUNS.glob("*.json"), key=lambda path: [*map(int, path.stem.split("."))])
+    newest, *older = runs = [json.loads(path.read_text()) for path in reversed(paths)]
+    lines = [*HEADER.split("\n"), *map(row, newest["results"])]
+    for run in older:
+        cells = {result["name"]: _summary(result) for result in run["results"]}
+        column = [run["title"].rpartition(",")[0], "---"]
+        column += [cells.get(result["name"], "") for result in newest["results"]]
+        lines = [f"{line} {cell} |" for line, cell in zip(lines, column)]
     page = ROOT / "docs" / "benchmark.md"
-    page.write_text(with_generated(page, tables), encoding="utf-8")
+    text = "\n".join([f"## {newest['title']}\n", *lines, "\n"])
+    page.write_text(with_generated(page, text), encoding="utf-8")
     page.with_suffix(".svg").write_text(_chart(runs), encoding="utf-8")

@@ -1,6 +1,7 @@
 """The example, and the generated files."""
 
 import importlib
+import re
 import signal
 import sys
 from pathlib import Path
@@ -24,6 +25,21 @@ def matrix(monkeypatch):
 def test_generated_files_are_current(matrix):
     for path, text in matrix.derived().items():
         assert path.read_text(encoding="utf-8") == text, "run ./dev generate"
+
+
+@pytest.mark.once
+def test_each_link_in_the_manual_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"(?m)^#+ (.*)", page.read_text(encoding="utf-8"))
+        return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+    links = [
+        (page.parent / path if path else page, anchor)
+        for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))
+        for path, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text("utf-8"))
+    ]
+    assert len(links) > 20
+    assert [(to, at) for to, at in links if not to.exists() or (at and at not in anchors(to))] == []
 
 
 def test_this_torch_has_the_layout_that_the_matrix_gives_it(matrix):

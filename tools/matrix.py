@@ -62,29 +62,32 @@ def derived() -> Dict[Path, str]:
 
 
 def _table(matrix: Dict[str, Any]) -> str:
-    lines = [
-        "| Release | Python | Layout | Tests | `doctor` | Stock torch fails | Run on |",
-        "|---|---|---|---|---|---|---|",
-    ]
-    notes = []
+    lines = ["| Release | Python | Tests passed | Run on |", "|---|---|---|---|"]
+    notes, faults = [], {}
     for name, row in matrix["rows"].items():
-        result = (matrix["results"] or {}).get(name)
-        title = " ".join(name.split("-")[:2])
-        title += ", under Wine" * ("wine" in row) + ", under gVisor" * ("gvisor" in row)
-        cells = [title, row.get("python", ""), layout_of(matrix, name)]
-        if result is None:
-            cells += ["**not run**", "", "", ""]
+        result, title = (matrix["results"] or {}).get(name), " ".join(name.split("-")[:2])
+        host = "Wine" if "wine" in row else "gVisor" if "gvisor" in row else ""
+        title += f", under {host}" if host else ""
+        if "note" in row:
+            notes.append(f"- **{title}.** {row['note']}")
+        elif result is None:
+            lines.append(f"| {title} | {row['python']} | **not run** | |")
         else:
             failed = f", **{result['failed']} failed**" if result["failed"] else ""
-            cells += [f"{result['passed']} passed{failed}", result.get("doctor", "")]
-            cells += [", ".join(result.get("stock_fails", [])), result["date"]]
-        lines.append(f"| {' | '.join(cells)} |")
-        if "note" in row:
-            notes.append(f"- **{cells[0]}.** {row['note']}")
+            failed += ", **`doctor` fails**" if result.get("doctor") == "FAILS" else ""
+            cells = [title, row["python"], f"{result['passed']}{failed}", result["date"]]
+            lines.append(f"| {' | '.join(cells)} |")
+            if "stock_fails" in result:
+                faults.setdefault(", ".join(result["stock_fails"]), []).append(title)
+    commonest = max(faults, key=lambda names: len(faults[names]))
+    others = (f" On {' and '.join(t)} it fails {n}." for n, t in faults.items() if n != commonest)
+    notes.append(
+        f"- **Of `doctor`'s experiments,** stock torch fails {commonest}.{''.join(others)}"
+    )
     frameworks = matrix["frameworks"]
     versions = ", ".join(f"{name} {version}" for name, version in frameworks["versions"].items())
-    closing = f"Frameworks, tested on {frameworks['row'].replace('-', ' ')}: {versions}."
-    return "\n".join([*lines, "", *notes, "", closing, ""])
+    notes.append(f"- **Frameworks,** on {frameworks['row'].replace('-', ' ')}: {versions}.")
+    return "\n".join([*lines, "", *notes, ""])
 
 
 def _conda(python: str) -> str:

@@ -7,10 +7,12 @@ import os
 import pdb
 import signal
 import sys
+import tarfile
 import threading
 import time
 import traceback
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import numpy
@@ -431,3 +433,21 @@ def test_release_takes_a_loader_that_accelerate_has_prepared():
     assert indices(prepared) == [0, 1, 2, 3] and len(torchfix.status()["loaders"]) == 1
     torchfix.release(prepared)
     assert torchfix.status()["loaders"] == [] and indices(prepared) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("prefix, is_whole", [("trap '' TERM USR1; ", True), ("", False)])
+@job
+def test_a_webdataset_pipe_survives_sigterm_only_with_the_manuals_trap(prefix, is_whole):
+    import webdataset
+
+    with webdataset.TarWriter("shard.tar") as shard:
+        for index in range(100):  # far more than a pipe holds, so `cat` is still at work
+            shard.write({"__key__": str(index), "bin": bytes(1 << 16)})
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    dataset = webdataset.WebDataset(f"pipe:{prefix}cat shard.tar", shardshuffle=False)
+    batches = iter(loader(dataset, batch_size=None, num_workers=1))
+    seen = [next(batches)]
+    os.killpg(0, signal.SIGTERM)
+    with suppress(OSError, tarfile.ReadError):
+        seen.extend(batches)
+    assert (len(seen) == 100) == is_whole

@@ -241,7 +241,7 @@ def test_each_batch_has_its_own_tries_and_then_the_error_comes(pin):
 
 @job(**RETRY)
 def test_the_manuals_loop_leaves_out_a_batch_that_always_fails():
-    manual = Path(__file__).resolve().parents[2] / "docs" / "recipes.md"
+    manual = Path(__file__).resolve().parents[2] / "docs" / "errors.md"
     (code,) = re.findall(r"(?s)run as skip.py -->\n```python\n(.*?)```", manual.read_text("utf-8"))
     seen = []
     exec(code, {"loader": quiet(Samples(4, dies_at(1, times=99))), "train_step": seen.append})

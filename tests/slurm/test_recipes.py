@@ -1,4 +1,4 @@
-"""The recipes, as docs/recipes.md has them, under a real Slurm. `./dev slurm` runs this file."""
+"""The recipes, as the manual has them, under a real Slurm. `./dev slurm` runs this file."""
 
 import os
 import re
@@ -13,11 +13,11 @@ from support import events
 from torchfix._base import processes
 
 pytestmark = pytest.mark.slurm
-DOCS = Path(__file__).resolve().parents[2] / "docs" / "recipes.md"
+DOCS = Path(__file__).resolve().parents[2] / "docs"
 
 
 def recipe(name):
-    text = DOCS.read_text(encoding="utf-8")
+    text = "".join(page.read_text(encoding="utf-8") for page in DOCS.glob("*.md"))
     (block,) = re.findall(rf"(?s)<!-- run as {name} -->\n```\w+\n(.*?)```", text)
     return block
 

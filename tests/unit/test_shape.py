@@ -1,4 +1,4 @@
-"""The rules in CONTRIBUTING.md, checked against the source."""
+"""The rules in docs/architecture.md, checked against the source."""
 
 import ast
 import re

@@ -61,7 +61,7 @@ class _Loader:
         self._callback(module)
 
 
-VERSION = "0.2.0"  # This is here because Meta's linter can overwrite the package's `__init__`.
+VERSION = "0.3.0"  # This is here because Meta's linter can overwrite the package's `__init__`.
 FRAMEWORKS = {
     "torch.utils.data.dataloader": "torch",
     "torchdata.stateful_dataloader.stateful_dataloader": "torchdata",
