@@ -5,6 +5,7 @@ Importing this package turns the fixes on. It never imports torch itself.
 
 # This may run in every Python process of an environment, so it loads next to nothing: not even
 # `typing`. The start-up hook knows this file by the distribution's name in its first line.
+
 from . import _patching
 
 TYPE_CHECKING = False

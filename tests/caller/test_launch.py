@@ -37,7 +37,7 @@ from support import (
 )
 
 import torchfix
-from torchfix._caller import launch
+from torchfix._caller import launch as launching
 from torchfix._doctor import parts
 from torchfix._doctor.parts import Samples, loader, say
 from torchfix._worker import helper
@@ -97,7 +97,7 @@ class Counted(Samples):
 @job(LONG, start_method=PICKLING)
 @pytest.mark.parametrize("megabytes, most", [(1, 1), (5, 2)])
 def test_the_main_process_holds_only_so_many_pickles(megabytes, most):
-    launch._MOST_UNREAD, dataset = megabytes << 20, Counted(4)
+    launching._MOST_UNREAD, dataset = megabytes << 20, Counted(4)
     vars(dataset).update(vars(heavy(Call(time.sleep, 0.3))))
     batches = iter(loader(dataset, num_workers=3))
     with open("out") as out:

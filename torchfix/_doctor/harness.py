@@ -14,11 +14,11 @@ from .._base import processes
 from .zygote import Order
 
 if sys.platform == "win32":
-    from . import posix
+    from . import windows as host
 else:
-    from . import posix
+    from . import posix as host
 
-KILL, is_running, block_with_the_gil = posix.KILL, posix.is_running, posix.block_with_the_gil
+KILL, is_running, block_with_the_gil = host.KILL, host.is_running, host.block_with_the_gil
 TICK = 0.002 if os.name == "posix" else 0.03  # Under Wine, each look at a file takes a while.
 NOISE = ("Exception ignored", "Exception in thread", "Fatal Python error", "leaked")
 
@@ -42,7 +42,7 @@ class Job:
         self.folder = Path(tempfile.mkdtemp(prefix="job"))
         for name in ("out", "err"):
             (self.folder / name).touch()
-        self.pid, self._session = 0, posix.Session()
+        self.pid, self._session = 0, host.Session()
         self._process: Optional["subprocess.Popen[bytes]"] = None
 
     def execute(self, command: Sequence[str], env: Dict[str, str]) -> "Job":
@@ -55,7 +55,7 @@ class Job:
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=err,
-                **posix.POPEN_OPTIONS,
+                **host.POPEN_OPTIONS,
             )
         self.set_main(self._process.pid)
         return self
@@ -140,7 +140,7 @@ class Job:
             require(noise not in text, f"'{noise}' on stderr")
 
     def finish_interrupted(self, limit: float = 0) -> None:
-        self.finish((1, posix.INTERRUPTED), tracebacks=1, limit=limit)  # 1 before Python 3.8
+        self.finish((1, host.INTERRUPTED), tracebacks=1, limit=limit)  # 1 before Python 3.8
         require(self.last_error == "KeyboardInterrupt", f"ended with {self.last_error}")
 
 
