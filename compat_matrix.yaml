@@ -122,6 +122,6 @@ results:
   torch-2.14.1-freethreaded: {"passed": 537, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-1.13.1-wine: {"passed": 321, "failed": 0, "doctor": "passes", "stock_fails": ["resume", "break", "orphans", "dead_worker"], "date": "2026-12-29"}
   torch-2.14.1-wine: {"passed": 326, "failed": 0, "doctor": "passes", "stock_fails": ["resume", "break", "orphans", "dead_worker"], "date": "2026-12-30"}
-  mxnet-1.3.1: {"passed": 109, "failed": 0, "date": "2026-12-29"}
-  mxnet-1.4.1: {"passed": 110, "failed": 0, "date": "2026-12-29"}
-  mxnet-1.9.1: {"passed": 110, "failed": 0, "date": "2026-12-29"}
+  mxnet-1.3.1: {"passed": 275, "failed": 0, "date": "2027-01-01"}
+  mxnet-1.4.1: {"passed": 276, "failed": 0, "date": "2027-01-01"}
+  mxnet-1.9.1: {"passed": 276, "failed": 0, "date": "2027-01-01"}

@@ -84,7 +84,11 @@ def test_mxnet_13537_a_loader_that_nothing_names_lives_on():
 
 
 def train(work):
-    labels(loader(work=work))
+    batches = iter(loader(work=work))
+    # MXNet 1.4 can crash, also without torchfix, if a Ctrl-C comes while it reads or frees a batch.
+    kept = [next(batches) for _ in range(4)]
+    say("kept", *labels(kept))
+    labels(batches)
 
 
 @fix("1")
@@ -92,6 +96,7 @@ def train(work):
 def test_workers_end_with_the_run(launch, end):
     job = launch(train, "block")
     job.wait_for("busy", 2)
+    job.wait_for("kept")
     job.signal_group(signal.SIGINT) if end == "ctrl_c" else os.kill(job.pid, signal.SIGKILL)
     job.workers_gone(4)
     job.finish_interrupted() if end == "ctrl_c" else job.finish([-signal.SIGKILL])
