@@ -19,6 +19,13 @@ import compare  # noqa: E402
 
 HAS_TORCH = find_spec("torch") is not None
 START_METHOD = multiprocessing.get_all_start_methods()[0]  # Python's default
+
+PLATFORMS = {
+    "posix": os.name == "posix",
+    "linux": sys.platform == "linux",
+    # gVisor gives this date for its kernel on every machine.
+    "native": sys.platform != "linux" or "Jan 10 15:06:54 PST 2016" not in os.uname().version,
+}
 collect_ignore = [
     str(path)
     for path in Path(__file__).parent.rglob("test_*.py")
@@ -50,7 +57,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("job") or item.get_closest_marker("parity"):
             item.fixturenames.append("launch")
-        for name, is_there in (("posix", os.name == "posix"), ("linux", sys.platform == "linux")):
+        for name, is_there in PLATFORMS.items():
             for marker in () if is_there else item.iter_markers(name):
                 item.add_marker(pytest.mark.skip(reason=f"needs {marker.args[0]}"))
 

@@ -50,6 +50,7 @@ job = pytest.mark.job
 parity = pytest.mark.parity
 posix = pytest.mark.posix
 linux = pytest.mark.linux
+native = pytest.mark.native
 CUT_SHORT = "torchfix: DataLoader workers were stopped at the end of their grace."
 # How the error of a worker that got KILL gives the cause.
 KILLED = "is killed by signal: Killed" if os.name == "posix" else "with exit code 15"

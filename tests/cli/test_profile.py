@@ -15,6 +15,7 @@ from support import ROOT, Calls, allow_pinning, command_line, fix, linux, profil
 
 from torchfix._base import processes
 from torchfix._doctor import parts
+from torchfix._doctor.harness import host
 from torchfix._doctor.parts import Samples, loader, say
 
 pytestmark = [linux("/proc"), fix("stall_report")]
@@ -220,7 +221,10 @@ class Terminal:
         self.master, slave = os.openpty()
         options = {"stdout": subprocess.PIPE, "stderr": slave, "universal_newlines": True}
         env = {**os.environ, "PYTHONPATH": ROOT}
-        self.process = subprocess.Popen(command_line(*words), env=env, **options)
+        # As from a terminal. A shell that runs the tests in the background ignores SIGINT.
+        self.process = subprocess.Popen(
+            command_line(*words), env=env, **options, **host.POPEN_OPTIONS
+        )
         self.shown = ""
         os.close(slave)
 
