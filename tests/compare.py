@@ -10,7 +10,8 @@ _NOISE = re.compile(
     # At exit on 1.11, as the order of its modules' clean-up has it.
     r"Exception ignored in: <function StorageWeakRef.*\n(?:.*\n)+?AttributeError.*"
     # If a worker has gone, and its task queue is closed, before that queue's thread has written.
-    r"|Traceback .*\n.*queues\.py.* in _feed\n(?: .*\n)+BrokenPipeError.*"
+    # Two such threads can print by turns.
+    r"|(?:Traceback .*\n)+.*queues\.py.* in _feed\n(?:(?:Traceback| |Broken).*\n)+BrokenPipeError.*"
     # The same, if the program's `os._exit` comes while that thread prints.
     r"|Traceback .*\n(?: .*\n)*\Z"
     # If a worker removes its temporary folder while its feeder thread makes a socket there.

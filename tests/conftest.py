@@ -108,12 +108,13 @@ def line_step(request):
 
 @pytest.fixture
 def can_share_by_file(launch):
-    """In the wheel of torch 1.2.0, torch_shm_manager lacks a library and cannot start."""
+    """In the wheel of torch 1.2.0, torch_shm_manager lacks a library and cannot start. Under
+    gVisor it aborts when a client hangs up."""
     from support import share_one_tensor  # This imports torch, which the unit tests do without.
 
     probe = launch(share_one_tensor, TORCHFIX_DISABLE="1")
     probe.until(lambda: probe.status is not None, "exit")
-    return "error executing torch_shm_manager" not in probe.stderr
+    return PLATFORMS["native"] and "error executing torch_shm_manager" not in probe.stderr
 
 
 @pytest.fixture(scope="session")

@@ -27,6 +27,7 @@ from support import (
     iterable,
     job,
     linux,
+    native,
     parity,
     persistent,
     posix,
@@ -309,6 +310,7 @@ def test_a_refused_fork_names_the_workers_and_the_cure(name, cure):
     all_gone()
 
 
+@native("a limit on processes that is enforced")
 @linux("a limit on processes")
 @pytest.mark.skipif(os.name == "posix" and os.getuid() != 0, reason="changes its user")
 @job(start_method="fork")

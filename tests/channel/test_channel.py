@@ -26,6 +26,7 @@ from support import (
     large,
     limit_files,
     linux,
+    native,
     posix,
     queue_of,
     results,
@@ -185,6 +186,7 @@ def test_a_worker_that_holds_the_gil_for_good_still_trips_the_timeout():
     os.kill(workers_of(batches)[0].pid, signal.SIGKILL)
 
 
+@native("/proc/PID/wchan")
 @linux("/proc")
 @fix("1")
 @job
@@ -204,6 +206,7 @@ def test_a_worker_that_is_killed_in_a_message_is_one_error_and_leaks_nothing(kin
     assert descriptors() == before
 
 
+@native("/proc/PID/wchan")
 @linux("/proc")
 @job(TORCHFIX_DISABLE="dead_worker", start_method="fork")
 def test_half_a_message_does_not_block_or_corrupt_another_workers():
@@ -217,6 +220,7 @@ def test_half_a_message_does_not_block_or_corrupt_another_workers():
     batches._torchfix.group.request_stop()
 
 
+@native("/proc/PID/wchan")
 @linux("/proc")
 @fix("1")
 @job
@@ -291,6 +295,7 @@ def put_in_flight(most):
     return ends, count
 
 
+@native("a limit on descriptors in flight")
 @linux("/proc")
 @job(start_method="fork")
 @pytest.mark.parametrize("limit", [1024, 4096])
@@ -308,6 +313,7 @@ def test_an_ordinary_users_loaders_leave_room_for_other_programs_descriptors(lim
     assert all(numbers(batches) == [{0}, {1}, {2}, {3}] for batches in loaders)
 
 
+@native("a limit on descriptors in flight")
 @fix("1")
 @job(start_method="fork")
 def test_when_others_have_used_up_the_descriptors_in_flight_nothing_is_silently_copied():

@@ -11,7 +11,17 @@ import time
 from contextlib import suppress
 
 import pytest
-from support import ROOT, Calls, allow_pinning, command_line, fix, linux, profile, run_command
+from support import (
+    ROOT,
+    Calls,
+    allow_pinning,
+    command_line,
+    fix,
+    linux,
+    native,
+    profile,
+    run_command,
+)
 
 from torchfix._base import processes
 from torchfix._doctor import parts
@@ -242,6 +252,7 @@ class Terminal:
         return text
 
 
+@native("a terminal that hangs up")
 @pytest.mark.parametrize("end", ["Ctrl-C", "the job's"])
 def test_an_early_end_prints_what_was_seen(launch, end):
     job = running(launch, train, "reads_slowly")
