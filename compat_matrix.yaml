@@ -98,8 +98,8 @@ results:
   torch-1.7.1: {"passed": 967, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
   torch-1.8.1: {"passed": 534, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-1.9.1: {"passed": 534, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-1.10.2: {"passed": 527, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
-  torch-1.11.0: {"passed": 534, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
+  torch-1.10.2: {"passed": 953, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
+  torch-1.11.0: {"passed": 967, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
   torch-1.12.1: {"passed": 534, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-1.13.1: {"passed": 534, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}
   torch-2.0.1: {"passed": 534, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "break", "orphans", "dead_worker", "kept_batches"], "date": "2026-12-29"}

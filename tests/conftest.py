@@ -3,13 +3,13 @@
 import multiprocessing
 import os
 import re
-import sys
 from contextlib import ExitStack, closing
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from platforms import IS_NATIVE, MARKERS
 
 from torchfix._doctor import harness
 from torchfix._doctor.harness import Job
@@ -20,12 +20,6 @@ import compare  # noqa: E402
 HAS_TORCH = find_spec("torch") is not None
 START_METHOD = multiprocessing.get_all_start_methods()[0]  # Python's default
 
-PLATFORMS = {
-    "posix": os.name == "posix",
-    "linux": sys.platform == "linux",
-    # gVisor gives this date for its kernel on every machine.
-    "native": sys.platform != "linux" or "Jan 10 15:06:54 PST 2016" not in os.uname().version,
-}
 collect_ignore = [
     str(path)
     for path in Path(__file__).parent.rglob("test_*.py")
@@ -57,7 +51,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("job") or item.get_closest_marker("parity"):
             item.fixturenames.append("launch")
-        for name, is_there in PLATFORMS.items():
+        for name, is_there in MARKERS.items():
             for marker in () if is_there else item.iter_markers(name):
                 item.add_marker(pytest.mark.skip(reason=f"needs {marker.args[0]}"))
 
@@ -114,7 +108,7 @@ def can_share_by_file(launch):
 
     probe = launch(share_one_tensor, TORCHFIX_DISABLE="1")
     probe.until(lambda: probe.status is not None, "exit")
-    return PLATFORMS["native"] and "error executing torch_shm_manager" not in probe.stderr
+    return IS_NATIVE and "error executing torch_shm_manager" not in probe.stderr
 
 
 @pytest.fixture(scope="session")

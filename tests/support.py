@@ -51,6 +51,7 @@ parity = pytest.mark.parity
 posix = pytest.mark.posix
 linux = pytest.mark.linux
 native = pytest.mark.native
+gil_stacks = native("the kernel's counts, for the stack of a process that holds the GIL")
 CUT_SHORT = "torchfix: DataLoader workers were stopped at the end of their grace."
 # How the error of a worker that got KILL gives the cause.
 KILLED = "is killed by signal: Killed" if os.name == "posix" else "with exit code 15"

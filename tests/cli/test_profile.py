@@ -17,6 +17,7 @@ from support import (
     allow_pinning,
     command_line,
     fix,
+    gil_stacks,
     linux,
     native,
     profile,
@@ -89,6 +90,7 @@ def test_a_loader_that_keeps_up_gets_no_advice(launch):
     assert "keeps up" in found["verdict"] and (found["bound_by"], found["advice"]) == (None, [])
 
 
+@gil_stacks
 def test_a_line_that_holds_the_gil_is_seen_and_the_switch_interval_comes_back(launch):
     job = running(launch, train, "computes_and_releases_the_gil", 0, 10**6, 1, 32)
     found = only_loader(job, 3)
@@ -201,6 +203,7 @@ def grows(how):
             say("ready")
 
 
+@native("a count of private memory")
 @pytest.mark.parametrize("how, advice", [("reads", "in NumPy arrays"), ("keeps", "only grows")])
 def test_copies_are_told_from_new_memory(launch, how, advice):
     found = only_loader(running(launch, grows, how, start_method="fork"), 2)

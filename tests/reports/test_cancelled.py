@@ -14,6 +14,7 @@ from support import (
     events,
     fix,
     gated,
+    gil_stacks,
     indices,
     job,
     parity,
@@ -65,7 +66,10 @@ def test_after_five_seconds_with_no_setting_and_not_before(launch):
 
 
 @fix("stall_report")
-@pytest.mark.parametrize("work, to", [("blocked", "main"), ("blocked_in_native_code", "group")])
+@pytest.mark.parametrize(
+    "work, to",
+    [("blocked", "main"), pytest.param("blocked_in_native_code", "group", marks=gil_stacks)],
+)
 def test_the_report_comes_before_the_programs_handler(launch, work, to):
     job = launch(hang, True, work, start_method="fork", **SOON)
     long_wait(job)

@@ -12,6 +12,7 @@ import sys
 import threading
 
 import pytest
+from platforms import IS_NATIVE
 from support import (
     HAS_GIL,
     PROMPT,
@@ -19,9 +20,11 @@ from support import (
     allow_pinning,
     first,
     fix,
+    gil_stacks,
     indices,
     job,
     linux,
+    native,
     parity,
     run_command,
     said,
@@ -107,10 +110,10 @@ def test_a_fork_server_that_has_imported_torch_is_no_job(launch):
     "in_worker, in_main",
     [
         ("blocked", ""),
-        ("sleeps_with_gil", ""),
+        pytest.param("sleeps_with_gil", "", marks=gil_stacks),
         ("blocked", "blocked"),
-        ("blocked", "sleeps_with_gil"),
-        ("spins_with_gil", "spins_with_gil"),
+        pytest.param("blocked", "sleeps_with_gil", marks=gil_stacks),
+        pytest.param("spins_with_gil", "spins_with_gil", marks=gil_stacks),
         ("among_many_threads", "among_many_threads"),
     ],
 )
@@ -125,7 +128,9 @@ def test_it_tells_where_each_process_is(launch, in_worker, in_main):
     ((idle, busy),) = [each["workers"] for each in process["loaders"]]
     assert process["pid"] == job.pid and (in_main or "hang") in functions(process)
     assert (busy["pid"], busy["state"], busy["batch"], busy["sample"]) == (stuck, "loading", 1, 6)
-    assert in_worker in functions(busy) and busy["memory_bytes"] > busy["private_bytes"] > 1 << 20
+    assert in_worker in functions(busy)
+    if IS_NATIVE:
+        assert busy["memory_bytes"] > busy["private_bytes"] > 1 << 20
     assert (idle["state"], idle["sample"], functions(idle)[-1]) == ("idle", None, "_worker_loop")
     waiting = process["loaders"][0]["waiting_seconds"], process["loaders"][0]["waiting_for_batch"]
     assert waiting == (None, None) if in_main else waiting[0] > 0 and waiting[1] == 1
@@ -137,6 +142,7 @@ def hang_before_the_helper_has_run():
     hang("sleeps_with_gil")
 
 
+@gil_stacks
 @fix("stall_report")
 def test_a_helper_that_has_never_had_the_gil_is_found(launch):
     job = launch(hang_before_the_helper_has_run, start_method="fork")
@@ -174,6 +180,7 @@ def hang_in_a_subset():
     list(loader(Subset(Samples(9, parts.blocked), [8]), num_workers=1))
 
 
+@native("a count of private memory")
 @fix("stall_report")
 def test_the_text_has_the_sample_beneath_a_subset_and_private_memory(launch):
     job = launch(hang_in_a_subset, start_method="fork")
@@ -193,6 +200,7 @@ def hang_in_sampler():
     list(loader(Samples(), batch_sampler=stuck_sampler()))
 
 
+@gil_stacks
 @fix("stall_report")
 def test_the_wait_is_known_while_the_gil_is_held_and_while_the_job_is_stopped(launch):
     job = launch(hang_in_sampler)
@@ -332,6 +340,7 @@ def as_nobody():
     waits_for_a_lock(0)
 
 
+@native("a change of user")
 @pytest.mark.skipif(not shutil.which("setpriv") or os.geteuid(), reason="needs root and setpriv")
 def test_another_user_gets_no_answer(launch):
     job = launch(as_nobody)

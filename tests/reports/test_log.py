@@ -12,6 +12,7 @@ import traceback
 import warnings
 
 import pytest
+from platforms import IS_NATIVE
 from support import (
     CUT_SHORT,
     LOGGED,
@@ -24,6 +25,7 @@ from support import (
     events,
     fix,
     gated,
+    gil_stacks,
     indices,
     iterable,
     job,
@@ -72,7 +74,7 @@ def test_each_event_is_one_line_of_format_1_and_one_record():
     assert [r.getMessage() for r in records] == [f"torchfix: rank 3: {e['message']}" for e in lines]
     assert [line["worker_pid"] for line in lines[-3:-1]] == [dead.pid, stuck.pid]
     assert "in _gated\n" in lines[0]["message"] and lines[0]["seconds"] >= 0.3
-    assert "in blocked_in_native_code\n" in lines[-1]["message"]
+    assert ("in blocked_in_native_code\n" in lines[-1]["message"]) == IS_NATIVE
     for line in lines:
         assert re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}\+00:00", line["time"])
         identity = line["format"], line["host"], line["pid"], line["rank"]
@@ -225,6 +227,7 @@ def test_an_error_of_worker_init_fn_is_not_blamed_on_a_sample():
     assert "raised in" not in "".join(traceback.format_tb(caught.tb)) and not events()
 
 
+@gil_stacks
 @linux("the stack of a worker that holds the GIL")
 @fix("stall_report")
 @job(TORCHFIX_GRACE_SECONDS="0.3", says=CUT_SHORT)

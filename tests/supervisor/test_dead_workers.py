@@ -13,6 +13,7 @@ from support import (
     indices,
     job,
     linux,
+    native,
     persistent,
     posix,
     print_no_events,
@@ -125,6 +126,7 @@ class Notes(Samples):
         return index
 
 
+@native("a count of private memory")
 @linux("/proc")
 @fix("stall_report")
 @job(start_method="fork")

@@ -20,9 +20,11 @@ from support import (
     allow_pinning,
     fix,
     gated,
+    gil_stacks,
     indices,
     job,
     linux,
+    native,
     results,
     said,
     until,
@@ -48,6 +50,7 @@ def fork_with_lock_held(workers=2):
     say("first", parts.index_of(next(batches)), multiprocessing.get_start_method(allow_none=True))
 
 
+@native("/proc/PID/syscall or wchan")
 @fix("stall_report")
 def test_a_lock_held_across_fork_is_named_with_its_cure(launch):
     job = launch(fork_with_lock_held, 6, start_method="fork", RANK="3", **SOON)
@@ -97,8 +100,8 @@ def wait_on(work, timeout=0):
 @pytest.mark.parametrize(
     "work, activity",
     [
-        ("blocked_in_native_code", "asleep"),
-        ("spins_in_native_code", "using the CPU"),
+        pytest.param("blocked_in_native_code", "asleep", marks=gil_stacks),
+        pytest.param("spins_in_native_code", "using the CPU", marks=gil_stacks),
         ("reads_dead_pipe", "asleep"),
     ],
 )
@@ -160,6 +163,7 @@ def fork_with_all_held(work, timeout=0):
         ("waits_for_other_process", False),
     ],
 )
+@native("/proc/PID/syscall or wchan")
 def test_only_a_wait_that_nothing_can_end_is_blamed_on_fork(launch, work, is_inherited):
     job = launch(fork_with_all_held, work, start_method="fork", **SOON)
     job.until(lambda: f"in {work}\n" in job.stderr and "TORCHFIX_" in job.stderr, "report")
@@ -167,6 +171,7 @@ def test_only_a_wait_that_nothing_can_end_is_blamed_on_fork(launch, work, is_inh
     assert ("TORCHFIX_START_METHOD" in job.stderr) == is_inherited
 
 
+@native("/proc/PID/syscall or wchan")
 @linux("/proc")
 @fix("stall_report")
 def test_a_deadlock_is_reported_soon_by_default_and_no_longer_grace_is_advised(launch):
@@ -196,6 +201,7 @@ def test_a_worker_that_is_only_slow_is_not_reported_early(launch, work):
     assert "raise TORCHFIX_GRACE_SECONDS" in job.stderr
 
 
+@gil_stacks
 @linux("the stack of a worker that holds the GIL")
 @fix("stall_report")
 def test_a_timeout_keeps_torchs_words_and_adds_the_facts(launch):

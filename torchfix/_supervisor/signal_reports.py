@@ -111,6 +111,9 @@ class SignalReports:
 
 def _is_held_up(worker: WorkerHandle, signum: int) -> bool:
     """A worker that is starting, stopped or stuck on a disk takes its signal much later."""
-    pending = processes.details(worker.pid).get("ShdPnd", "0") if worker.is_live else "0"
-    is_starting = worker.status.state == State.STARTING and not worker.loss
-    return is_starting or processes.in_mask(pending, signum)
+    if worker.status.state == State.STARTING and not worker.loss:
+        return True
+    details = processes.details(worker.pid) if worker.is_live else {}
+    if "ShdPnd" not in details:  # gVisor does not list pending signals.
+        return details.get("State", "").startswith(("T", "D"))
+    return processes.in_mask(details["ShdPnd"], signum)

@@ -176,8 +176,20 @@ def reopen_files(files: Sequence[OpenFile]) -> None:
             if os.path.samestat(os.fstat(file.descriptor), file.facts):
                 own = os.open(f"{_DESCRIPTORS}/{file.descriptor}", file.flags & ~os.O_NOFOLLOW)
                 try:
+                    _refuse_if_locked(own)
                     # A buffered file goes on from the position at which it has left the descriptor.
                     os.lseek(own, file.position, os.SEEK_SET)
                     os.dup2(own, file.descriptor, os.get_inheritable(file.descriptor))
                 finally:
                     os.close(own)
+
+
+def _refuse_if_locked(own: int) -> None:
+    """gVisor lists neither positions nor locks in /proc, so `_read_only_files` has missed an
+    exclusive `flock` there. The main process could not try for one instead: closing a second
+    opening would drop its POSIX locks on that file."""
+    import fcntl
+
+    if "pos:" not in processes.read(f"{_DESCRIPTORS}info/{own}"):
+        fcntl.flock(own, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        fcntl.flock(own, fcntl.LOCK_UN)
