@@ -213,7 +213,9 @@ def __del__(run):
 @parity(start_method="fork")
 @pytest.mark.parametrize("name", ["cb", "__del__"])
 def test_ctrl_c_runs_finally_whatever_the_functions_around_the_loader_are_named(name):
-    globals()[name](lambda: KEPT.append(iter(loader(Samples(1, lambda _: cb(waits_to_clean_up))))))
+    # A second worker could still be starting at the Ctrl-C, and on stock would print a traceback.
+    batches = loader(Samples(1, lambda _: cb(waits_to_clean_up)), num_workers=1)
+    globals()[name](lambda: KEPT.append(iter(batches)))
     until(lambda: said("busy"))
     ctrl_c()
     KEPT.clear()
