@@ -21,6 +21,8 @@ from ._base import frames
 from ._base.protocols import Message, ProcessContext
 from ._base.settings import DEFAULT_GRACE
 
+NO_BATCH = -1  # as the batch number of a message that is neither a task nor its result
+
 
 class Source(NamedTuple):
     """Where a sample is stored. After `random_split`, the sampler's index leads to another file."""
@@ -88,6 +90,9 @@ class Messages:
     def is_task(self, message: Message) -> bool:
         """Whether this is a batch's number with its task or its result."""
         return type(message) is tuple and len(message) == 2 and type(message[0]) is int
+
+    def batch_of(self, message: Message) -> int:
+        return message[0] if self.is_task(message) else NO_BATCH
 
     def is_resume(self, message: Message) -> bool:
         """Whether this asks a persistent worker to begin an epoch, or acknowledges that."""

@@ -1,8 +1,7 @@
 """The record of what the workers have yet to send."""
 
 from torchfix._adapters.torch import Torch13
-from torchfix._channel.transport import NO_BATCH
-from torchfix._contract import Config
+from torchfix._contract import NO_BATCH, Config
 from torchfix._group.group import Traffic
 
 

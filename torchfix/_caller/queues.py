@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING, Any, Optional
 
 from .._base import stdlib
 from .._base.protocols import Message
-from .._channel import transport
 from .._channel.transport import Packet
 from .._group.deferral import deferral
 from .._group.group import Endpoint, WorkerGroup, WorkerHandle
@@ -55,8 +54,7 @@ class TaskQueue(Endpoint):
             self._send(packet)
 
     def _pack(self, message: Message) -> Packet:
-        is_task = self._group.config.layout.messages.is_task(message)
-        batch, sender = message[0] if is_task else transport.NO_BATCH, self.worker.sender
+        batch, sender = self._group.config.layout.messages.batch_of(message), self.worker.sender
         try:
             return sender.pack(batch, message)
         except Exception as error:

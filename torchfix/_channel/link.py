@@ -67,6 +67,7 @@ class OpenFile(NamedTuple):
     flags: int
     position: int
     facts: os.stat_result
+    may_be_locked: bool  # The system does not say whether it has an exclusive `flock`.
 
 
 class Link(NamedTuple):

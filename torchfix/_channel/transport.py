@@ -34,12 +34,11 @@ from typing import Callable, Deque, Dict, List, Optional, Sequence, Tuple, Union
 from .._base import clock, stdlib, system
 from .._base.protocols import Message
 from .._base.system import LockWakeup
-from .._contract import Transfer
+from .._contract import NO_BATCH, Transfer
 from . import pickling
 from .pickling import Descriptors, Failure
 
 MESSAGE, FAILURE, PADDING, DESCRIPTORS = range(4)
-NO_BATCH = -1  # as the batch number of any other message
 Bytes = Union[bytes, bytearray, memoryview]
 
 # A header has the time of sending, the frame's kind, the batch's number, the message's name, its

@@ -28,8 +28,8 @@ from .._base.protocols import Message
 from .._base.system import LockWakeup, PipeWakeup
 from .._channel import pickling, requests, transport
 from .._channel.status import Header, Slot, State, Status, StatusFile, control_socket_pair
-from .._channel.transport import NO_BATCH, Packet, Sender
-from .._contract import Config, EventKeys, Locate
+from .._channel.transport import Packet, Sender
+from .._contract import NO_BATCH, Config, EventKeys, Locate
 from . import received
 from .deferral import on_main_thread
 from .lifecycle import Lifecycle

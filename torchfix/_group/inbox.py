@@ -24,6 +24,7 @@ from .._base.protocols import Message, Poll, Readable
 from .._channel import pickling, transport
 from .._channel.pickling import Failure, Lock
 from .._channel.transport import Packet, Receiver
+from .._contract import NO_BATCH
 from .deferral import deferral
 from .group import Endpoint, WorkerGone, WorkerGroup, WorkerHandle
 from .lifecycle import Phase
@@ -175,7 +176,7 @@ class Inbox(Endpoint):
     def _in_its_turn(self, failure: Failure, worker: WorkerHandle) -> Message:
         """A message that makes the framework raise the error in that batch's place."""
         group, error = self.group, failure.error
-        if failure.batch != transport.NO_BATCH:
+        if failure.batch != NO_BATCH:
             message = group.config.layout.messages.failed_batch(failure.batch, worker.number, error)
             if message is not None:
                 return message

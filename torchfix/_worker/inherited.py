@@ -19,6 +19,14 @@ from .._base.frames import code_of, names_in
 from .._channel.link import OpenFile
 from .._contract import Config
 
+
+def _obstacle(is_possible: bool, need: str) -> Optional[str]:
+    """Why a fix does nothing on this system, or None if it works."""
+    if not hasattr(os, "fork"):
+        return "workers are never forked here, so they inherit nothing"
+    return None if is_possible else need
+
+
 # Garbage.
 #
 # Some of the objects that a worker inherits are dead, and the main process has yet to collect them.
@@ -38,9 +46,7 @@ _threshold: Optional[int] = None  # the program's, while the collector is paused
 
 
 def garbage_obstacle() -> Optional[str]:
-    if not hasattr(os, "fork"):
-        return "workers are never forked here, so they inherit nothing"
-    return None if hasattr(gc, "freeze") else "it needs gc.freeze, which came with Python 3.7"
+    return _obstacle(hasattr(gc, "freeze"), "it needs gc.freeze, which came with Python 3.7")
 
 
 class _FreezeInChild:
@@ -109,9 +115,7 @@ _ARCHIVES = (".zip", ".npz")  # Their readers seek before each read, also in a s
 
 
 def files_obstacle() -> Optional[str]:
-    if not hasattr(os, "fork"):
-        return "workers are never forked here, so they inherit nothing"
-    return None if os.path.isdir(_DESCRIPTORS) else "it needs /proc, to open a file again"
+    return _obstacle(os.path.isdir(_DESCRIPTORS), "it needs /proc, to open a file again")
 
 
 def note_files(config: Config, dataset: object) -> List[OpenFile]:
@@ -137,9 +141,12 @@ def _read_only_files() -> List[OpenFile]:
                 continue
             # An exclusive `flock` belongs to the opening. A worker that takes it again gets it at
             # once on stock, and with an opening of its own would wait for ever.
-            if "WRITE" not in processes.read(f"{_DESCRIPTORS}info/{number}"):
+            info = processes.read(f"{_DESCRIPTORS}info/{number}")
+            if "WRITE" not in info:
                 path = os.readlink(f"{_DESCRIPTORS}/{number}").replace(" (deleted)", "")
-                files.append(OpenFile(number, path, flags, os.lseek(number, 0, os.SEEK_CUR), facts))
+                position = os.lseek(number, 0, os.SEEK_CUR)
+                # gVisor lists neither positions nor locks there.
+                files.append(OpenFile(number, path, flags, position, facts, "pos:" not in info))
     return files
 
 
@@ -176,7 +183,8 @@ def reopen_files(files: Sequence[OpenFile]) -> None:
             if os.path.samestat(os.fstat(file.descriptor), file.facts):
                 own = os.open(f"{_DESCRIPTORS}/{file.descriptor}", file.flags & ~os.O_NOFOLLOW)
                 try:
-                    _refuse_if_locked(own)
+                    if file.may_be_locked:
+                        _refuse_if_locked(own)
                     # A buffered file goes on from the position at which it has left the descriptor.
                     os.lseek(own, file.position, os.SEEK_SET)
                     os.dup2(own, file.descriptor, os.get_inheritable(file.descriptor))
@@ -185,11 +193,9 @@ def reopen_files(files: Sequence[OpenFile]) -> None:
 
 
 def _refuse_if_locked(own: int) -> None:
-    """gVisor lists neither positions nor locks in /proc, so `_read_only_files` has missed an
-    exclusive `flock` there. The main process could not try for one instead: closing a second
-    opening would drop its POSIX locks on that file."""
+    """Try for the `flock` that /proc could not tell of. The main process cannot do this itself:
+    closing a second opening would drop its POSIX locks on that file."""
     import fcntl
 
-    if "pos:" not in processes.read(f"{_DESCRIPTORS}info/{own}"):
-        fcntl.flock(own, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        fcntl.flock(own, fcntl.LOCK_UN)
+    fcntl.flock(own, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    fcntl.flock(own, fcntl.LOCK_UN)

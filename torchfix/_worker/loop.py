@@ -27,7 +27,7 @@ from .._channel import pickling
 from .._channel.link import Link
 from .._channel.pickling import Failure
 from .._channel.status import COLLATING, NO_SAMPLE, PICKLING, Order, State, Status
-from .._channel.transport import NO_BATCH, Packet, Receiver, Sender
+from .._channel.transport import Packet, Receiver, Sender
 from .._contract import Locate, SampleProbe
 from .._reports import facts
 from . import inherited
@@ -73,7 +73,7 @@ class Results:
     def _pack(self, message: Message) -> Packet:
         if type(message) is Failure:
             return self._sender.pack_failure(*message)
-        batch = message[0] if self._messages.is_task(message) else NO_BATCH
+        batch = self._messages.batch_of(message)
         try:
             return self._sender.pack(batch, message)
         except Exception as error:
