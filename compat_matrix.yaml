@@ -104,8 +104,8 @@ results:
   torch-1.13.1: {"passed": 534, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2026-12-29"}
   torch-2.0.1: {"passed": 534, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2026-12-29"}
   torch-2.1.2: {"passed": 537, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2026-12-29"}
-  torch-2.2.2: {"passed": 537, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2026-12-29"}
-  torch-2.3.1: {"passed": 537, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2026-12-29"}
+  torch-2.2.2: {"passed": 970, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
+  torch-2.3.1: {"passed": 970, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
   torch-2.4.1: {"passed": 537, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2026-12-29"}
   torch-2.5.1: {"passed": 537, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2026-12-29"}
   torch-2.6.0: {"passed": 538, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2026-12-29"}
@@ -113,8 +113,8 @@ results:
   torch-2.8.0: {"passed": 538, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2026-12-29"}
   torch-2.9.1: {"passed": 538, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2026-12-29"}
   torch-2.10.0: {"passed": 538, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2026-12-29"}
-  torch-2.11.0: {"passed": 538, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2026-12-29"}
-  torch-2.12.1: {"passed": 538, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2026-12-29"}
+  torch-2.11.0: {"passed": 972, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
+  torch-2.12.1: {"passed": 972, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
   torch-2.13.0: {"passed": 677, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2026-12-29"}
   torch-2.14.1: {"passed": 538, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2026-12-29"}
   torch-2.15.0: {"passed": 538, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2026-12-29"}

@@ -65,6 +65,7 @@ from torchfix._doctor.parts import Samples, index_of, loader, say
 RETRY = {"TORCHFIX_RETRIES": "2", **LOGGED}
 pinning = pytest.mark.parametrize("pin", [False, True])
 goes_on_alone = pytest.mark.skipif(RELEASE < (1, 2), reason="needs torch 1.2")
+unread_batches = posix("unread batches to outlive their worker")
 pytestmark = fix("dead_worker")
 as_on_stock = fix("dead_worker", only_if=False)
 
@@ -252,6 +253,7 @@ def says_loaded(index):
     say(f"loaded{index}")
 
 
+@unread_batches
 @job(**RETRY)
 @pinning
 def test_a_batch_that_had_arrived_is_not_loaded_again(pin):
@@ -284,14 +286,20 @@ def both(one, other, index):
     one(index), other(index)
 
 
+def dies_once_at_three(index):
+    if index == 3 and not os.path.exists("has_died"):
+        Path("has_died").touch()
+        os.kill(os.getpid(), KILL)
+
+
 @persistent
 @job(TORCHFIX_RETRIES="1", **LOGGED)
 @pinning
 def test_a_persistent_loader_counts_tries_anew_in_each_epoch(pin):
-    batches = quiet(Samples(6, dies_at(3)), pin, persistent_workers=True)
+    batches = quiet(Samples(6, dies_once_at_three), pin, persistent_workers=True)
     for epoch in range(3):
         assert indices(batches) == list(range(6)) and len(replacements()) == epoch + 1
-        open("out", "w").close()  # so that it dies again
+        os.remove("has_died")  # so that it dies again
 
 
 @persistent
@@ -407,7 +415,7 @@ def test_without_retries_a_time_out_leaves_the_worker_alone():
 @iterable
 @job(**RETRY)
 @pinning
-@pytest.mark.parametrize("at", [1, 7])
+@pytest.mark.parametrize("at", [1, pytest.param(7, marks=unread_batches)])
 def test_a_stream_loses_the_rest_of_one_share_and_says_so(pin, at):
     seen, (error,) = skipping_errors(quiet(Stream(20, dies_at(at)), pin))
     assert seen == [index for index in range(20) if index < at or index % 2 == 0]
@@ -417,6 +425,7 @@ def test_a_stream_loses_the_rest_of_one_share_and_says_so(pin, at):
 
 
 @iterable
+@unread_batches
 @job
 @pinning
 def test_a_stream_keeps_the_batches_that_the_dead_worker_had_sent(pin):
@@ -445,8 +454,8 @@ def test_a_stream_goes_on_when_the_dead_worker_owed_nothing_and_another_is_slow(
 @persistent
 @job(**RETRY)
 def test_a_persistent_stream_begins_its_next_epoch_with_all_new_workers():
-    batches = quiet(Stream(8, dies_at(3)), persistent_workers=True)
-    assert skipping_errors(batches)[0] == [0, 1, 2, 4, 6]
+    batches = quiet(Stream(8, dies_at(1)), persistent_workers=True)
+    assert skipping_errors(batches)[0] == [0, 2, 4, 6]
     # Workers shuffle their common list of shards by the base seed, so they must all have the same.
     assert indices(batches) == list(range(8)) and said("worker") == 4
 
@@ -526,6 +535,7 @@ def test_what_the_program_ends_is_not_replaced(how):
     if how == "terminate":
         workers[0].terminate()
         workers[0].join()
+        assert workers[0].exitcode == -signal.SIGTERM or os.name == "posix"  # as on stock
         with pytest.raises(RuntimeError, match="exited unexpectedly"):
             list(batches)
         assert RELEASE < (1, 2) or indices(batches)[-1] == 19

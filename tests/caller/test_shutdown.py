@@ -223,7 +223,7 @@ def endless_exit_hook(worker_id):
 
 @job(**LONG_GRACE)
 def test_a_second_ctrl_c_ends_the_workers_clean_up():
-    escalation.TO_CLEAN_UP = 600
+    escalation.TO_CLEAN_UP = escalation.DEFAULT_GRACE = 600  # A slow spawn would be reported.
     batches = iter(loader(Samples(), worker_init_fn=endless_exit_hook))
     workers, lifecycle = workers_of(batches), batches._torchfix.group.lifecycle
     when(lambda: said("busy") == 2, signal_main, signal.SIGINT)
@@ -247,6 +247,7 @@ def test_an_endless_exit_hook_is_killed_after_break():
 @job(**LONG_GRACE)
 def test_a_slow_worker_does_not_hold_up_another_loader():
     parts.warnings.simplefilter("ignore", DeprecationWarning)  # forking beside threads, as stock
+    escalation.DEFAULT_GRACE = 600  # A slow spawn of the other loader would be reported.
     held = [iter(loader(Samples(work=gated())))]
     until(lambda: said("busy") == 2)
     once_released(held[0], lambda: (say("other", indices(loader(Samples(3)))), allow()))

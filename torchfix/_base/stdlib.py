@@ -287,8 +287,9 @@ class Popen:
         self._is_status_lost = self.is_given_up = False
         self.sentinel: int = self._popen.sentinel
         vars(process).pop("_args", None)  # From 3.7, Python drops these itself.
+        self._popen.terminate = terminate
         if os.name == "posix":
-            self._popen.poll, self._popen.terminate = self._poll, terminate
+            self._popen.poll = self._poll
             self._close_parents_pipe()
 
     @property
@@ -307,6 +308,10 @@ class Popen:
                     # would signal that pid at exit, so say 0 as `subprocess` does.
                     self._is_status_lost, popen.returncode = True, 0
         return popen.returncode is not None
+
+    def terminate(self) -> None:
+        """multiprocessing's own method, which ours has replaced."""
+        type(self._popen).terminate(self._popen)
 
     def give_up(self) -> None:
         """Nobody is to wait for it any longer."""

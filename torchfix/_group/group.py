@@ -161,11 +161,15 @@ class WorkerHandle:
         self.far_lifeline.close()
 
     def _terminate(self) -> None:
-        """The program's `Process.terminate()`. The supervisor carries it out."""
-        # A SIGTERM would pass for the job's, if the program calls this from its own handler.
+        """The program's `Process.terminate()`, after which it wants no replacement."""
         if os.getpid() == self._parent and not self.loss:  # As on stock, a dead one is left alone.
             self.is_terminated = True
-            self._supervisor.wake()
+            if os.name == "posix":
+                # The supervisor carries it out. A SIGTERM from here would pass for the job's, if
+                # the program calls this from its own handler.
+                self._supervisor.wake()
+            elif self.popen is not None:  # Windows sends no signal.
+                self.popen.terminate()
 
 
 class Traffic:
