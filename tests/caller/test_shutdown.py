@@ -20,6 +20,7 @@ from support import (
     LONG,
     LONG_GRACE,
     PROMPT,
+    RELEASE,
     Large,
     Stream,
     all_gone,
@@ -111,7 +112,8 @@ def test_a_released_worker_finishes_the_sample_in_hand_and_no_more(kind):
     once_released(batches, allow)
     del batches
     assert gone(workers)
-    assert said("loaded") == (10 if "batched" in kind or kind == "stack" else 2)
+    is_one_call = "batched" in kind or (kind == "stack" and RELEASE >= (2, 2))  # `__getitems__`
+    assert said("loaded") == (10 if is_one_call else 2)
     assert said("closed") == (2 if kind == "stream" else 0)
     assert [worker.exitcode for worker in workers] == [0, 0]
 

@@ -1,5 +1,6 @@
 """`profile` on real jobs. Their bottlenecks are so plain that a busy machine cannot hide them."""
 
+import hashlib
 import itertools
 import json
 import os
@@ -44,7 +45,8 @@ def computes():
 
 def computes_and_releases_the_gil(index):
     computes()
-    time.sleep(0.0002)
+    # Not a sleep: on a busy machine, the wait for a core after that would count too.
+    hashlib.sha512(bytes(200_000))
     if os.path.exists("go"):
         say("interval", sys.getswitchinterval())
 
@@ -94,7 +96,10 @@ def test_a_loader_that_keeps_up_gets_no_advice(launch):
 def test_a_line_that_holds_the_gil_is_seen_and_the_switch_interval_comes_back(launch):
     job = running(launch, train, "computes_and_releases_the_gil", 0, 10**6, 1, 32)
     found = only_loader(job, 3)
-    assert (found["bound_by"], found["hot_lines"][0]["function"]) == ("cpu", "computes")
+    # The thread that takes the samples needs a core to interrupt `computes`. With three processes
+    # to a core, a third of them or more show it, and about one in 25 at the usual switch interval.
+    share = sum(line["share"] for line in found["hot_lines"] if line["function"] == "computes")
+    assert found["bound_by"] == "cpu" and share > 0.15
     job.allow()
     job.until(lambda: "0.005" in job.said("interval")[-1:], "usual interval")
 
