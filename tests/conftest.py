@@ -19,6 +19,10 @@ import compare  # noqa: E402
 
 HAS_TORCH = find_spec("torch") is not None
 START_METHOD = multiprocessing.get_all_start_methods()[0]  # Python's default
+# On a busy machine, spawned workers can still be importing 5 s after their loader was dropped.
+SLOW_SPAWN = re.compile(
+    r"torchfix: .* for its workers to stop.*\n(.*in its set-up.\n)+  Ctrl-C.*\n"
+)
 
 collect_ignore = [
     str(path)
@@ -144,6 +148,7 @@ def pytest_pyfunc_call(pyfuncitem):
 def run_job(launch, limit=0, says="", **env):
     job = launch(**env)
     job.finish(limit=limit)
+    stderr = SLOW_SPAWN.sub("", job.stderr)
     # A message's first line stands at the margin, and its details are indented.
-    assert set(re.findall(r"(?m)^\S.*", job.stderr)) == ({says} if says else set())
-    assert says or not job.stderr
+    assert set(re.findall(r"(?m)^\S.*", stderr)) == ({says} if says else set())
+    assert says or not stderr

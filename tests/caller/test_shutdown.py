@@ -225,7 +225,7 @@ def endless_exit_hook(worker_id):
 
 @job(**LONG_GRACE)
 def test_a_second_ctrl_c_ends_the_workers_clean_up():
-    escalation.TO_CLEAN_UP = escalation.DEFAULT_GRACE = 600  # A slow spawn would be reported.
+    escalation.TO_CLEAN_UP = 600
     batches = iter(loader(Samples(), worker_init_fn=endless_exit_hook))
     workers, lifecycle = workers_of(batches), batches._torchfix.group.lifecycle
     when(lambda: said("busy") == 2, signal_main, signal.SIGINT)

@@ -22,18 +22,24 @@ import pytest
 import torch
 from support import (
     CUT_SHORT,
+    LOGGED,
     LONG,
     RELEASE,
+    allow,
     descriptors,
+    events,
+    gated,
     indices,
     linux,
     parity,
     posix,
+    print_no_events,
     resource,
     results,
     said,
     take,
     until,
+    when,
     workers_of,
 )
 
@@ -131,6 +137,14 @@ def test_a_setting_of_the_whole_process(name):
     SET_UPS[name]()
     say(list(loader("abcd")), multiprocessing.active_children())
     say(next(iter(loader("abcd" * 9))), multiprocessing.active_children())
+
+
+@pytest.mark.job(TORCHFIX_STALL_SECONDS="0.2", **LOGGED)
+def test_a_stall_is_reported_and_survived_while_listdir_is_mocked():
+    print_no_events()
+    SET_UPS["mocked_listdir"]()
+    when(lambda: any(event["event"] == "stall" for event in events()), allow)
+    assert indices(loader(Samples(4, gated()))) == [0, 1, 2, 3]
 
 
 @pytest.mark.job(says=CUT_SHORT, TORCHFIX_GRACE_SECONDS="0.2")

@@ -7,13 +7,16 @@ import io
 import mmap
 import os
 import signal
+import sys
 from contextlib import suppress
-from typing import Dict, Iterator, List, Optional, Sequence, Union
+from typing import Callable, Dict, Iterator, List, Optional, Sequence, Union
 
 from . import system
 
 PROC, CGROUPS = system.PROC, "/sys/fs/cgroup"
 KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
+# A dataset's tests often mock `os.listdir`. This is the same function, from `posix` or `nt`.
+listdir: Callable[[str], List[str]] = sys.modules[os.name].listdir
 
 
 def read(path: str) -> str:
@@ -57,7 +60,7 @@ def in_mask(mask: str, signum: int) -> bool:
 
 def threads(pid: int) -> List[int]:
     try:
-        return [int(name) for name in os.listdir(f"{PROC}/{pid}/task")]
+        return [int(name) for name in listdir(f"{PROC}/{pid}/task")]
     except OSError:
         return []
 
@@ -79,7 +82,7 @@ def trees(roots: Sequence[int], across_sessions: bool) -> List[int]:
     """These processes and their descendants, each after its parent."""
     children: Dict[int, List[int]] = {}
     with suppress(OSError):
-        for name in filter(str.isdigit, os.listdir(PROC)):
+        for name in filter(str.isdigit, listdir(PROC)):
             fields = stat(int(name))
             # A process whose session has its own pid has called `setsid`.
             if fields and (across_sessions or fields[3] != name):

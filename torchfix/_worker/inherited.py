@@ -127,11 +127,10 @@ def note_files(config: Config, dataset: object) -> List[OpenFile]:
 
 
 def _read_only_files() -> List[OpenFile]:
-    import fcntl  # Windows lacks these two.
-    import posix  # A dataset's tests often mock `os.listdir`.
+    import fcntl  # Windows lacks it.
 
     files = []
-    for number in map(int, posix.listdir(_DESCRIPTORS)):
+    for number in map(int, processes.listdir(_DESCRIPTORS)):
         with suppress(OSError):  # Another thread may have closed it.
             flags = fcntl.fcntl(number, fcntl.F_GETFL)
             if number <= 2 or flags & os.O_ACCMODE != os.O_RDONLY:
