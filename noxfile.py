@@ -47,18 +47,22 @@ def install(session: nox.Session, row: str, *packages: str, cache: bool = True) 
     session.env["PYTHONPATH"] = str(matrix.ROOT)
 
 
-def measure(row: str, call: Callable[..., object], output: Callable[..., bytes]) -> Dict[str, Any]:
+def measure(
+    session: nox.Session, row: str, call: Callable[..., object], output: Callable[..., bytes]
+) -> Dict[str, Any]:
     """The two functions run the row's Python."""
-    report = Path("build", f"{row}.xml")
+    report, passed = Path("build", f"{row}.xml"), Path("build", f"{row}.passed")
+    report.parent.mkdir(exist_ok=True)
     report.unlink(missing_ok=True)
+    passed.open("a" if "--resume" in session.posargs else "w").close()
     is_whole = ROWS[row].get("ci") or ROWS[row].get("wine")
     chosen = "not frameworks and not slurm and not gpu" + ("" if is_whole else " and not once")
-    call("-m", "pytest", "-q", "-m", chosen, f"--junitxml={report}")
+    call("-m", "pytest", "-q", "-m", chosen, f"--junitxml={report}", f"--passed={passed}")
     suite = next(ElementTree.parse(report).iter("testsuite"))
-    total, skipped, *bad = (
-        int(suite.attrib[k]) for k in ("tests", "skipped", "failures", "errors")
-    )
-    result: Dict[str, Any] = {"passed": total - skipped - sum(bad), "failed": sum(bad)}
+    result: Dict[str, Any] = {
+        "passed": len(passed.read_text("utf-8").splitlines()),
+        "failed": int(suite.attrib["failures"]) + int(suite.attrib["errors"]),
+    }
     if row.startswith("torch"):
         found = json.loads(output("-m", "_torchfix_entry", "doctor", "--json"))
         if not found["ok"]:
@@ -103,7 +107,7 @@ def add_sessions(row: str) -> None:
         drop = "--drop" in session.posargs
         try:
             install(session, row, "pip", "setuptools", "wheel", cache=not drop)
-            result = measure(row, call, output)
+            result = measure(session, row, call, output)
         finally:
             if drop:
                 shutil.rmtree(session.virtualenv.location)
@@ -140,8 +144,13 @@ def add_wine_sessions(row: str) -> None:
     @nox.session(name=f"matrix-{row}", python=False, tags=["matrix"], default=False)
     def verify(session: nox.Session) -> None:
         """Run the tests and the doctor under Wine, and record the result."""
+
+        def call(*args: str) -> None:
+            if wine.call(*args) not in (0, 1):
+                session.error("pytest has not finished")
+
         with running("--drop" in session.posargs) as wine:
-            result = measure(row, wine.call, wine.output)
+            result = measure(session, row, call, wine.output)
         record(session, row, result)
 
 

@@ -38,6 +38,7 @@ def pytest_addoption(parser):
     parser.addoption("--storm-kills", type=int, default=40, help="in the storm of kills")
     parser.addoption("--line-step", type=int, default=1, help="interrupt only every nth line")
     parser.addoption("--storm-seed", type=int, default=0)
+    parser.addoption("--passed", type=Path, help="list passed tests here, and leave those out")
     parser.addoption(
         "--without-fixes",
         action="store_true",
@@ -45,7 +46,18 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item):
+    report, passed = (yield).get_result(), item.config.getoption("--passed")
+    if passed and report.when == "call" and report.passed:
+        with passed.open("a", encoding="utf-8") as file:
+            print(item.nodeid, file=file)
+
+
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("--passed"):
+        passed = config.getoption("--passed").read_text("utf-8").splitlines()
+        items[:] = [item for item in items if item.nodeid not in passed]
     if config.getoption("--without-fixes"):
         Job.patience = 4.0
         marked = ((item, item.get_closest_marker("fix")) for item in items)
