@@ -38,7 +38,11 @@ def pytest_addoption(parser):
     parser.addoption("--storm-kills", type=int, default=40, help="in the storm of kills")
     parser.addoption("--line-step", type=int, default=1, help="interrupt only every nth line")
     parser.addoption("--storm-seed", type=int, default=0)
-    parser.addoption("--passed", type=Path, help="list passed tests here, and leave those out")
+    parser.addoption(
+        "--passed",
+        type=lambda text: Path(text).resolve(),  # Some tests change the directory.
+        help="list passed tests in this file, and leave out those that it has",
+    )
     parser.addoption(
         "--without-fixes",
         action="store_true",

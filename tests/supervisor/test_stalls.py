@@ -232,7 +232,7 @@ def test_ctrl_c_after_a_long_wait_says_where_the_worker_was(launch):
     job.until(lambda: job.stderr.count("The run goes on") >= 2, "second report")
     job.signal_group(signal.SIGINT)
     job.finish_interrupted()
-    report = job.stderr.partition("when interrupted")[2]
+    report = job.stderr.partition("when interrupted")[2].partition("Traceback")[0]
     assert "in reads_dead_pipe" in report and "TORCHFIX_STALL_SECONDS" not in report
 
 
