@@ -81,6 +81,7 @@ def test_a_death_costs_the_batch_in_hand_and_only_the_next_call_starts_a_worker(
     assert (number, type(error), batches.started) == (0, calls.SkipBatch, [[2]])
 
 
+@pytest.mark.posix("unread batches to outlive their worker")
 def test_a_batch_that_has_arrived_is_neither_lost_nor_loaded_again(new_group):
     batches = Iterator(new_group())
     batches.send(0)

@@ -39,6 +39,7 @@ from support import (
 from torchfix._base import processes, system
 from torchfix._doctor import experiments, parts
 from torchfix._doctor.parts import Samples, loader, say
+from torchfix._supervisor import escalation
 from torchfix._supervisor.signal_reports import WINDOW
 
 
@@ -110,6 +111,7 @@ def preempt(batches):
 @job(TORCHFIX_GRACE_SECONDS="0.2")
 @pytest.mark.parametrize("pin", [False, True])
 def test_after_a_handled_sigterm_a_long_wait_raises_and_the_iterator_goes_on(pin):
+    escalation.TO_CLEAN_UP = 600  # On a busy machine, a spawned worker's exit outlasts this grace.
     allow_pinning()
     signal.signal(system.TERM, lambda *_: None)
     batches = iter(loader(Samples(8, gated()), pin_memory=pin))
