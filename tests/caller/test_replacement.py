@@ -345,9 +345,11 @@ def lose_the_files_of_a_batch():
     until(lambda: said("loaded1"))
     all_idle(1)
     (worker,) = workers_of(batches)
+    _, manager = processes.trees([worker.pid], across_sessions=True)
     kill(worker)
-    # The worker's own manager removes them when its only client has gone.
-    until(lambda: not any(f"torch_{worker.pid}_" in name for name in os.listdir("/dev/shm")))
+    # The worker's own manager removes them when its only client has gone, and then exits.
+    until(lambda: processes.state(manager) in ("", "Z"))
+    assert not any(f"torch_{worker.pid}_" in name for name in os.listdir("/dev/shm"))
     assert indices(batches) == list(range(4)) and said("loaded0") == 2
 
 
