@@ -3,6 +3,7 @@
 These compare speeds, so they need an idle machine with 2 cores. `./dev frameworks` runs them.
 """
 
+import hashlib
 import itertools
 import os
 import re
@@ -50,6 +51,17 @@ def reads_from_the_network(index):
     time.sleep(0.01)
 
 
+def computes():
+    end = time.perf_counter() + 0.003
+    while time.perf_counter() < end:
+        pass
+
+
+def computes_and_releases_the_gil(index):
+    computes()
+    hashlib.sha512(bytes(200_000))
+
+
 def pads_in_python(samples):
     batch = torch.zeros(len(samples), 1000)
     for row, column in itertools.product(range(len(samples)), range(1000)):
@@ -88,6 +100,7 @@ JOBS = {
     "jpeg": lambda drafted=False: (Jpegs(drafted), {}),
     "even": lambda: (EvenJpegs(is_drafted=True), {"batch_size": 2}),
     "storage": lambda: (Samples(10**6, reads_from_the_network), {}),
+    "python": lambda: (Samples(10**6, computes_and_releases_the_gil), {"batch_size": 32}),
     "collate": lambda name="pads_in_python": (Samples(10**6), {"collate_fn": globals()[name]}),
     "short": lambda: (Samples(32), {}),
     "uneven": lambda: (Samples(10**6, is_sometimes_slow), {"collate_fn": first}),
@@ -134,6 +147,12 @@ def test_jpeg_decoding(measure):
     assert before["advice"][0].startswith("Give the job more cores")
     assert before["advice"][1].startswith(f"Speed up line {hot['line']}")
     assert gain(before, measure("jpeg", True)) > 1.3
+
+
+def test_a_line_that_holds_the_gil_for_less_than_the_switch_interval(measure):
+    found = measure("python", num_workers=1)
+    share = sum(line["share"] for line in found["hot_lines"] if line["function"] == "computes")
+    assert found["bound_by"] == "cpu" and share > 0.5
 
 
 def test_too_few_workers(measure):

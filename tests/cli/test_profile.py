@@ -1,6 +1,5 @@
 """`profile` on real jobs. Their bottlenecks are so plain that a busy machine cannot hide them."""
 
-import hashlib
 import itertools
 import json
 import os
@@ -18,7 +17,6 @@ from support import (
     allow_pinning,
     command_line,
     fix,
-    gil_stacks,
     linux,
     native,
     profile,
@@ -37,18 +35,9 @@ def reads_slowly(index):
     time.sleep(0.02)
 
 
-def computes():
-    end = time.perf_counter() + 0.003
-    while time.perf_counter() < end:
-        pass
-
-
-def computes_and_releases_the_gil(index):
-    computes()
-    # Not a sleep: on a busy machine, the wait for a core after that would count too.
-    hashlib.sha512(bytes(200_000))
-    if os.path.exists("go"):
-        say("interval", sys.getswitchinterval())
+def says_its_interval(index):
+    say("interval", round(sys.getswitchinterval() * 1e6))
+    time.sleep(0.002)
 
 
 def train(work, step=0, size=10**6, workers=2, batch_size=2):
@@ -92,16 +81,12 @@ def test_a_loader_that_keeps_up_gets_no_advice(launch):
     assert "keeps up" in found["verdict"] and (found["bound_by"], found["advice"]) == (None, [])
 
 
-@gil_stacks
-def test_a_line_that_holds_the_gil_is_seen_and_the_switch_interval_comes_back(launch):
-    job = running(launch, train, "computes_and_releases_the_gil", 0, 10**6, 1, 32)
-    found = only_loader(job, 3)
-    # The thread that takes the samples needs a core to interrupt `computes`. With three processes
-    # to a core, a third of them or more show it, and about one in 25 at the usual switch interval.
-    share = sum(line["share"] for line in found["hot_lines"] if line["function"] == "computes")
-    assert found["bound_by"] == "cpu" and share > 0.15
-    job.allow()
-    job.until(lambda: "0.005" in job.said("interval")[-1:], "usual interval")
+def test_the_switch_interval_is_shortened_for_a_sample_and_comes_back(launch):
+    """What that gains depends on a free core, so `test_bottlenecks.py` measures it."""
+    job = running(launch, train, "says_its_interval", 0, 10**6, 1, 32)
+    assert only_loader(job)["hot_lines"]
+    job.until(lambda: job.said("interval")[-1:] == ["5000"], "usual interval")
+    assert set(job.said("interval")) == {"20", "5000"}
 
 
 def with_own_interval():
