@@ -130,7 +130,13 @@ class Inbox(Endpoint):
 
     def _has_died(self, worker: WorkerHandle) -> bool:
         """A batch's memory can go with its worker: on Windows, and with `file_system` sharing when
-        that worker has started its own manager. Such a batch counts as one that has not arrived."""
+        that worker has started its own manager. Such a batch counts as one that has not arrived.
+
+        That manager exits 2 s after its worker. If the first batch from there is opened in the very
+        instant of that exit, torch keeps the dead connection, and this process and its later forks
+        get "Broken pipe" from `share_memory_()`. Stock torch has the same race, on 1.0 as on 2.13,
+        and offers no way to drop the connection.
+        """
         if not system.MEMORY_PERSISTS:  # It goes a moment before that death can be seen.
             deadline = clock.now() + _TO_SEE_DEATH
             while worker.is_live and clock.now() < deadline:
