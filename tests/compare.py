@@ -21,7 +21,7 @@ _NOISE = re.compile(
 )
 
 # Where stock waits in silence for longer than 5 s, we say why.
-_SLOW_STOP = re.compile(r"torchfix: DataLoader has waited .* for its workers to stop.*")
+SLOW_STOP = re.compile(r"torchfix: DataLoader has waited .* for its workers to stop.*")
 
 
 def compare(launch, limit=0, status=0, **env):
@@ -37,7 +37,7 @@ def observe(job, limit, is_stock=False):
     job.until(lambda: not job.processes(), "end of the job's other processes", limit)
     lines = [line for line in job.stdout.splitlines() if line.strip()]
     files = (path for path in job.folder.iterdir() if path.name not in ("out", "err"))
-    stderr = (_NOISE if is_stock else _SLOW_STOP).sub("", job.stderr)
+    stderr = (_NOISE if is_stock else SLOW_STOP).sub("", job.stderr)
     return {
         "status": job.status,
         "output": [line for line in lines if line.split()[0] not in (*_BOOKKEEPING, "status")],

@@ -20,9 +20,7 @@ import compare  # noqa: E402
 HAS_TORCH = find_spec("torch") is not None
 START_METHOD = multiprocessing.get_all_start_methods()[0]  # Python's default
 # On a busy machine, spawned workers can still be importing 5 s after their loader was dropped.
-SLOW_SPAWN = re.compile(
-    r"torchfix: .* for its workers to stop.*\n(.*in its set-up.\n)+  Ctrl-C.*\n"
-)
+SLOW_SPAWN = re.compile(compare.SLOW_STOP.pattern + r"\n(.*in its set-up.\n)+  Ctrl-C.*\n")
 
 collect_ignore = [
     str(path)
@@ -53,7 +51,8 @@ def pytest_addoption(parser):
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(item):
     report, passed = (yield).get_result(), item.config.getoption("--passed")
-    if passed and report.when == "call" and report.passed:
+    item.has_passed = report.passed and getattr(item, "has_passed", True)  # in each of its phases
+    if passed and report.when == "teardown" and item.has_passed:
         with passed.open("a", encoding="utf-8") as file:
             print(item.nodeid, file=file)
 

@@ -59,7 +59,7 @@ from support import (
 import torchfix
 from torchfix._base import processes
 from torchfix._doctor import parts
-from torchfix._doctor.harness import KILL, Job
+from torchfix._doctor.harness import KILL, Job, is_running
 from torchfix._doctor.parts import Samples, index_of, loader, say
 
 RETRY = {"TORCHFIX_RETRIES": "2", **LOGGED}
@@ -348,7 +348,7 @@ def lose_the_files_of_a_batch():
     _, manager = processes.trees([worker.pid], across_sessions=True)
     kill(worker)
     # The worker's own manager removes them when its only client has gone, and then exits.
-    until(lambda: processes.state(manager) in ("", "Z"))
+    until(lambda: not is_running(manager))
     assert not any(f"torch_{worker.pid}_" in name for name in os.listdir("/dev/shm"))
     assert indices(batches) == list(range(4)) and said("loaded0") == 2
 
@@ -455,9 +455,10 @@ def test_a_stream_goes_on_when_the_dead_worker_owed_nothing_and_another_is_slow(
 
 @persistent
 @job(**RETRY)
-def test_a_persistent_stream_begins_its_next_epoch_with_all_new_workers():
-    batches = quiet(Stream(8, dies_at(1)), persistent_workers=True)
-    assert skipping_errors(batches)[0] == [0, 2, 4, 6]
+@pytest.mark.parametrize("at", [1, pytest.param(3, marks=unread_batches)])
+def test_a_persistent_stream_begins_its_next_epoch_with_all_new_workers(at):
+    batches = quiet(Stream(8, dies_at(at)), persistent_workers=True)
+    assert skipping_errors(batches)[0] == [i for i in range(8) if i < at or i % 2 == 0]
     # Workers shuffle their common list of shards by the base seed, so they must all have the same.
     assert indices(batches) == list(range(8)) and said("worker") == 4
 
@@ -537,7 +538,8 @@ def test_what_the_program_ends_is_not_replaced(how):
     if how == "terminate":
         workers[0].terminate()
         workers[0].join()
-        assert workers[0].exitcode == -signal.SIGTERM or os.name == "posix"  # as on stock
+        if os.name == "nt":  # Python's own code for a terminated process
+            assert workers[0].exitcode == -signal.SIGTERM
         with pytest.raises(RuntimeError, match="exited unexpectedly"):
             list(batches)
         assert RELEASE < (1, 2) or indices(batches)[-1] == 19
