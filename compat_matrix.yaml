@@ -88,7 +88,7 @@ frameworks:
 # `./dev matrix` writes everything below this line.
 results:
   torch-1.0.0: {"passed": 885, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
-  torch-1.0.1: {"passed": 628, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2026-12-29"}
+  torch-1.0.1: {"passed": 1069, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
   torch-1.1.0: {"passed": 891, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
   torch-1.2.0: {"passed": 924, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
   torch-1.3.1: {"passed": 930, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
@@ -115,8 +115,8 @@ results:
   torch-2.10.0: {"passed": 973, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
   torch-2.11.0: {"passed": 972, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
   torch-2.12.1: {"passed": 972, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
-  torch-2.13.0: {"passed": 677, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2026-12-29"}
-  torch-2.14.1: {"passed": 538, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2026-12-29"}
+  torch-2.13.0: {"passed": 1166, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
+  torch-2.14.1: {"passed": 974, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
   torch-2.15.0: {"passed": 538, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2026-12-29"}
   torch-2.16.0: {"passed": 973, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
   torch-2.14.1-freethreaded: {"passed": 537, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2026-12-29"}
