@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 import pytest
 import torch
 from support import (
+    HAS_GIL,
     LONG_GRACE,
     PROMPT,
     all_gone,
@@ -150,6 +151,7 @@ def test_the_program_may_join_and_close_the_workers():
 
 
 @posix("fork")
+@pytest.mark.skipif(not HAS_GIL, reason="here the thread that has made a pipe also frees it")
 @job(start_method="fork")
 def test_a_fork_while_another_thread_closes_a_loaders_pipes_closes_nothing_twice():
     def close_and_fork(end):

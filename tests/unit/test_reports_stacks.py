@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 
-from torchfix._base import frames
+from torchfix._base import stacks
 from torchfix._reports import probes, texts
 
 OURS = probes.__file__
@@ -55,8 +55,8 @@ def test_of_over_a_hundred_threads_none_is_taken_for_the_oldest():
 
 
 def test_a_threads_own_dump_has_that_format_and_the_latest_counts():
-    code = compile("frames.dump(frames.snapshot(threading.get_ident()))", "d\xe9j\u0101.py", "eval")
-    dump = eval(code, {"frames": frames, "threading": threading}).decode("ascii")
+    code = compile("stacks.dump(stacks.snapshot(threading.get_ident()))", "d\xe9j\u0101.py", "eval")
+    dump = eval(code, {"stacks": stacks, "threading": threading}).decode("ascii")
     assert probes.parse_stack(DUMP + dump)[-1] == ("déjā.py", 1, "<module>")
 
 
@@ -74,7 +74,7 @@ def test_taking_a_stack_never_keeps_a_functions_variables_after_its_return():
 
     def samples():
         for _ in range(3000):
-            frames.dump(frames.snapshot(main))
+            stacks.dump(stacks.snapshot(main))
             time.sleep(0)
 
     main, interval, kept = threading.get_ident(), sys.getswitchinterval(), 0

@@ -4,10 +4,7 @@ import dis
 import os
 import signal
 import sys
-import traceback
 from functools import lru_cache
-from itertools import accumulate, chain, islice, repeat, takewhile
-from operator import attrgetter, methodcaller
 from types import CodeType, FrameType
 from typing import List, Optional, Tuple
 
@@ -28,34 +25,6 @@ _OURS = tuple(os.path.join(ROOT, f"_{name}") for name in _RUNTIME)
 def is_ours(file: str) -> bool:
     """Whether this code is part of the patches, and so left out of stacks and tracebacks."""
     return file.startswith(_OURS)
-
-
-def of_thread(thread: Optional[int]) -> List[Tuple[FrameType, int]]:
-    """The frames of a thread of this process, innermost first, each with its line."""
-    frame = sys._current_frames().get(thread or 0)
-    return [] if frame is None else list(traceback.walk_stack(frame))
-
-
-def snapshot(thread: Optional[int]) -> List[Tuple[CodeType, int]]:
-    """The code and line of each frame of another thread, innermost first.
-
-    If that thread got the GIL while we held one of its frames, that function could return and yet
-    keep its variables: a file that it has written would not be closed in time. So the walk is made
-    of iterators that are written in C, which run with no bytecode, and so no switch, in between.
-    """
-    innermost = islice(map(methodcaller("get", thread), iter(sys._current_frames, None)), 1)
-    outwards = accumulate(chain(innermost, repeat("f_back")), getattr)
-    return list(map(attrgetter("f_code", "f_lineno"), takewhile(bool, outwards)))
-
-
-def dump(stack: List[Tuple[CodeType, int]]) -> bytes:
-    """A snapshot in faulthandler's format, so that one parser reads both. We do not call
-    faulthandler itself, because it prints only the newest 100 threads, and the one that loads is
-    the oldest."""
-    lines = ["Stack (most recent call first):\n"]
-    for code, line in stack[:100]:  # faulthandler's limit on frames
-        lines.append(f'  File "{code.co_filename}", line {line or 0} in {code.co_name}\n')
-    return "".join(lines).encode("ascii", "backslashreplace")
 
 
 def in_finalizer(frame: Optional[FrameType]) -> bool:

@@ -272,8 +272,9 @@ class Replacer(Endpoint):
             return
         except Exception as error:
             group.raise_if_stopping()
-            frames = traceback.walk_tb(error.__traceback__)
-            if not group.paused_for or any(deferral.runs_handler(frame) for frame, _ in frames):
+            codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+            is_handlers = any(deferral.runs_handler(c.co_filename, c.co_name) for c in codes)
+            if not group.paused_for or is_handlers:
                 raise
             # The system has refused a process, or the dataset no longer pickles.
             cause = f"No new worker could be started. {type(error).__name__}: {error}"

@@ -149,9 +149,10 @@ class Deferral:
         is_programs = callable(handler) and handler is not signal.default_int_handler
         return not is_programs and clock.now() > self._own_sigint_until
 
-    def runs_handler(self, frame: FrameType) -> bool:
-        """Whether this frame is the one from which we call the program's handlers."""
-        return frame.f_code is Deferral._deliver.__code__
+    def runs_handler(self, file: str, function: str) -> bool:
+        """Whether this function is the one from which we call the program's handlers."""
+        code = Deferral._deliver.__code__
+        return (file, function) == (code.co_filename, code.co_name)
 
     # Exceptions from finalizers, which Python would print and drop.
 

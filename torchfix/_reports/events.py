@@ -10,7 +10,7 @@ from contextlib import suppress
 from threading import main_thread
 from typing import Optional, Sequence, Tuple, Type
 
-from .._base import clock, frames, system
+from .._base import clock, stacks, system
 from .._channel import pickling, requests
 from .._channel.status import State
 from .._contract import EventKeys
@@ -195,7 +195,7 @@ def on_dataset_error(kind: str, origin: str, traceback: str, keys: EventKeys) ->
 
 def on_inspect(groups: Sequence[WorkerGroup]) -> None:
     """The answer is the main thread's stack, and then one line of JSON."""
-    text = frames.dump(frames.snapshot(main_thread().ident))
+    text = stacks.dump(stacks.snapshot(main_thread().ident))
     with suppress(Exception):  # An index may have a `__repr__` of its own.
         facts = {"rank": log.rank(), "loaders": gather.all_loaders(groups)}
         text += json.dumps(facts).encode() + b"\n"

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Dict, List, Optional, Sequence, Tuple
 
-from .._base import clock, files, frames, processes, settings, system
+from .._base import clock, files, frames, processes, settings, stacks, system
 from .._base.protocols import TypedDict
 from .._channel.status import ASK_STACK, STATE_NAMES, State
 from .._group.deferral import deferral
@@ -108,15 +108,14 @@ def dump_of(handle: WorkerHandle) -> str:
 
 def stack_of(thread: Optional[int]) -> Stack:
     """The stack of a thread of this process."""
-    outermost_first = frames.snapshot(thread)[::-1]
-    stack = ((code.co_filename, line, code.co_name) for code, line in outermost_first)
-    return tuple(entry for entry in stack if not frames.is_ours(entry[0]))
+    return tuple(entry for entry in stacks.snapshot(thread)[::-1] if not frames.is_ours(entry[0]))
 
 
 def is_paused(call: Call) -> bool:
     """Whether the calling thread is in a signal handler of the program's, or in a debugger."""
-    is_in_handler = any(deferral.runs_handler(frame) for frame, _ in frames.of_thread(call.thread))
-    return is_in_handler or texts.in_debugger(stack_of(call.thread))
+    stack = stacks.snapshot(call.thread)
+    is_in_handler = any(deferral.runs_handler(file, function) for file, _, function in stack)
+    return is_in_handler or texts.in_debugger(tuple(reversed(stack)))
 
 
 # The loaders of this process, as data.

@@ -10,8 +10,7 @@ import re
 import time
 from typing import Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
-from .._base import clock, processes, signals
-from .._base.frames import is_ours
+from .._base import clock, frames, processes, signals, stacks
 from .._channel.status import DUMP_BYTES
 from .facts import Stack
 
@@ -117,9 +116,7 @@ def find_helper(pid: int) -> int:
     return 0
 
 
-_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _THREAD = re.compile(r"^(Current thread 0x|Thread 0x|Stack \()", re.MULTILINE)
-_ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
 
 
 def parse_stack(dump: str, has_crashed: bool = False) -> Stack:
@@ -128,13 +125,13 @@ def parse_stack(dump: str, has_crashed: bool = False) -> Stack:
     # The loading thread is the oldest, which faulthandler prints last.
     chosen = [text for text in threads if has_crashed and text.startswith("Current")]
     chosen = chosen or ([] if is_truncated(dump) else threads)
-    frames: List[Tuple[str, int, str]] = []
-    for file, line, function in _FRAME.findall("".join(chosen[-1:])):
-        if not is_ours(_unescape(file)):
-            frames.append((_unescape(file), int(line), _unescape(function)))
+    stack: List[stacks.Entry] = []
+    for file, line, function in stacks.parse("".join(chosen[-1:])):
+        if not frames.is_ours(file):
+            stack.append((file, line, function))
         elif function == "_run_loop":
             break  # The frames below our worker's entry are those that a fork has inherited.
-    return tuple(reversed(frames))
+    return tuple(reversed(stack))
 
 
 def is_truncated(dump: str) -> bool:
@@ -145,10 +142,6 @@ def is_truncated(dump: str) -> bool:
 def _thread_dumps(dump: str) -> List[str]:
     starts = [match.start() for match in _THREAD.finditer(dump)]
     return [dump[start:end] for start, end in zip(starts, [*starts[1:], len(dump)])]
-
-
-def _unescape(text: str) -> str:
-    return _ESCAPE.sub(lambda match: chr(int("".join(match.groups("")), 16)), text)
 
 
 # Whether it waits for a lock that nothing can release.

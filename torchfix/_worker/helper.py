@@ -15,7 +15,7 @@ from contextlib import suppress
 from multiprocessing import connection
 from typing import Optional
 
-from .._base import clock, frames, processes, signals, system
+from .._base import clock, processes, signals, stacks, system
 from .._channel import requests
 from .._channel.link import Link
 from .._channel.status import ASK_STACK, ASK_UNWIND, Status
@@ -71,7 +71,7 @@ def _serve(
                 break
             if ASK_STACK in asked:
                 with suppress(OSError):  # /dev/shm may be full.
-                    link.slot.write_dump(stack or frames.dump(frames.snapshot(main)))
+                    link.slot.write_dump(stack or stacks.dump(stacks.snapshot(main)))
                 status.dumps += 1
             if ASK_UNWIND in asked:
                 handlers.wake_main_thread(main)
@@ -90,11 +90,11 @@ def _sample(pipe: connection.Connection, main: int) -> bytes:
     poll = system.poller(pipe)
     _swap_switch_interval(_USUAL_SWITCH, _QUICK_SWITCH)
     is_asked = poll(0.05)  # `profile` may have been killed meanwhile.
-    stack, now = frames.snapshot(main), clock.now()  # That thread soon takes the GIL back.
+    stack, now = stacks.snapshot(main), clock.now()  # That thread soon takes the GIL back.
     _swap_switch_interval(_QUICK_SWITCH, _USUAL_SWITCH)
     if is_asked:
         os.read(pipe.fileno(), 4096)
-    return frames.dump(stack) + b"%s%f" % (requests.SAMPLED_AT, now)
+    return stacks.dump(stack) + b"%s%f" % (requests.SAMPLED_AT, now)
 
 
 def _swap_switch_interval(old: int, new: int) -> None:
