@@ -331,7 +331,10 @@ def test_storm(launch, request, mode):
             job.until(lambda: not job.processes(), "end of the job", PROMPT)  # noqa: B023
         elif mode == "kill_main":
             os.kill(job.pid, KILL)
-            job.until(lambda: not survivors(job), "end of the workers", PROMPT)  # noqa: B023
+            # A fork server sees that its parent has gone only when it has imported torch.
+            is_served = request.config.getoption("--start-method") == "forkserver"
+            limit = job.patience if is_served and not job.workers else PROMPT
+            job.until(lambda: not survivors(job), "end of the workers", limit)  # noqa: B023
         elif mode == "kill_worker":
             job.until(lambda: strike(job), "error")  # noqa: B023
             job.finish()
