@@ -35,6 +35,7 @@ RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
 _NAMES = "SIGINT SIGTERM SIGHUP SIGUSR1 SIGUSR2" if os.name == "posix" else "SIGINT SIGBREAK"
 GROUP = tuple(getattr(signal, name) for name in _NAMES.split())
 HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
+FREEZES = sys.version_info >= (3, 7) and HAS_GIL  # whether the fix `inherited_garbage` can work
 OPTIONS = set(inspect.signature(torch.utils.data.DataLoader.__init__).parameters)
 Iterable = getattr(torch.utils.data, "IterableDataset", object)
 
@@ -51,6 +52,8 @@ parity = pytest.mark.parity
 posix = pytest.mark.posix
 linux = pytest.mark.linux
 native = pytest.mark.native
+freezes = pytest.mark.skipif(not FREEZES, reason="needs a gc.freeze that copies nothing")
+many_threads = pytest.mark.skipif(not HAS_GIL, reason="faulthandler's stacks stop at 100 threads")
 gil_stacks = native("the kernel's counts, for the stack of a process that holds the GIL")
 CUT_SHORT = "torchfix: DataLoader workers were stopped at the end of their grace."
 # How the error of a worker that got KILL gives the cause.

@@ -6,7 +6,6 @@ thread and these tests themselves, and nothing about CUDA.
 
 import gc
 import signal
-import sys
 import threading
 import weakref
 
@@ -21,6 +20,7 @@ from support import (
     allow_pinning,
     ctrl_c,
     dies_at,
+    freezes,
     index_of,
     indices,
     job,
@@ -155,7 +155,7 @@ class Cycle:
 
 
 @posix("fork")
-@pytest.mark.skipif(sys.version_info < (3, 7), reason="needs gc.freeze")
+@freezes
 @job(start_method="fork")
 def test_a_forked_worker_leaves_a_dead_tensor_alone(device):
     def survives_a_collection(index):

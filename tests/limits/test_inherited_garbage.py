@@ -2,16 +2,15 @@
 
 import gc
 import os
-import sys
 import threading
 import weakref
 
 import pytest
-from support import HAS_GIL, fix, job, posix, results
+from support import FREEZES, HAS_GIL, fix, freezes, job, linux, native, posix, results
 
 import torchfix
+from torchfix._reports import probes
 
-freezes = pytest.mark.skipif(sys.version_info < (3, 7), reason="needs gc.freeze")
 ENOUGH = 50000 if HAS_GIL else 5000000  # new objects; free-threaded Python waits for megabytes
 
 
@@ -60,6 +59,15 @@ def test_a_workers_collector_still_starts_by_itself():
     assert results(collects_by_itself) == [(True, ENOUGH)]
 
 
+@native("a count of private memory")
+@linux("/proc")
+@job(start_method="fork")
+def test_a_worker_does_not_copy_objects_that_it_never_reads():
+    heap = [[] for _ in range(1_000_000)]  # over 50 MB
+    (private,) = results(lambda _: probes.memory_of(os.getpid()).private)
+    assert private < 30 * len(heap)
+
+
 @freezes
 @job(start_method="fork")
 def test_a_process_that_another_thread_forks_meanwhile_is_left_alone():
@@ -85,7 +93,7 @@ def test_a_process_that_another_thread_forks_meanwhile_is_left_alone():
 
 @posix("fork")
 @job
-def test_the_status_says_what_an_old_python_lacks():
+def test_the_status_says_what_this_python_lacks():
     state = torchfix.status()["fixes"]["inherited_garbage"]
-    assert state["on"] == hasattr(gc, "freeze")
-    assert state["on"] or "Python 3.7" in state["reason"]
+    assert state["on"] == FREEZES
+    assert state["on"] or ("Python 3.7" if HAS_GIL else "free-threaded") in state["reason"]

@@ -8,6 +8,7 @@ import warnings
 import pytest
 import torch
 from support import (
+    FREEZES,
     ITERATOR,
     LONG,
     LONG_GRACE,
@@ -114,8 +115,8 @@ def test_status_says_why_a_fix_is_off():
         assert off.pop("file_positions")
     if os.name != "posix":
         assert "never forked" in off.pop("inherited_garbage")
-    elif sys.version_info < (3, 7):
-        assert "3.7" in off.pop("inherited_garbage")
+    elif not FREEZES:
+        assert "gc.freeze" in off.pop("inherited_garbage")
     assert off == dict.fromkeys(["pin_loop", "worker"], "TORCHFIX_DISABLE names it")
 
 

@@ -14,6 +14,7 @@ import traceback
 import pytest
 import torch
 from support import (
+    FREEZES,
     all_gone,
     allow,
     allow_pinning,
@@ -114,7 +115,7 @@ def shared_memory():
 
 def inherited_garbage():
     """A worker's collector does not see the main process's objects."""
-    if not hasattr(gc, "freeze"):
+    if not FREEZES:
         return "inherited_garbage" not in os.environ["TORCHFIX_DISABLE"]
     mark = [[]]
     return results(lambda index: not any(each is mark for each in gc.get_objects()))[0]

@@ -8,7 +8,6 @@ import time
 
 import pytest
 from support import (
-    HAS_GIL,
     LOGGED,
     allow,
     allow_pinning,
@@ -18,6 +17,7 @@ from support import (
     gil_stacks,
     indices,
     job,
+    many_threads,
     parity,
     posix,
     said,
@@ -192,7 +192,7 @@ def among_many_threads(index):
 
 @fix("stall_report")
 @job(start_method="fork")
-@pytest.mark.skipif(not HAS_GIL, reason="faulthandler takes the stack, and stops at 100 threads")
+@many_threads
 def test_the_loading_thread_is_found_among_over_a_hundred():
     batches = iter(loader(Samples(1, among_many_threads), timeout=0.1, num_workers=1))
     until(lambda: said("busy"))

@@ -24,6 +24,7 @@ from support import (
     indices,
     job,
     linux,
+    many_threads,
     native,
     parity,
     run_command,
@@ -114,7 +115,7 @@ def test_a_fork_server_that_has_imported_torch_is_no_job(launch):
         ("blocked", "blocked"),
         pytest.param("blocked", "sleeps_with_gil", marks=gil_stacks),
         pytest.param("spins_with_gil", "spins_with_gil", marks=gil_stacks),
-        ("among_many_threads", "among_many_threads"),
+        pytest.param("among_many_threads", "among_many_threads", marks=many_threads),
     ],
 )
 def test_it_tells_where_each_process_is(launch, in_worker, in_main):

@@ -9,11 +9,10 @@ from itertools import accumulate, chain, islice, repeat, takewhile
 from operator import attrgetter, methodcaller
 from typing import List, Optional, Tuple
 
-from . import files
+from . import files, system
 
 Entry = Tuple[str, int, str]  # a frame's file, line and function
 
-_IS_FREE_THREADED = "free-threading" in sys.version
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
 
 
@@ -24,7 +23,7 @@ def snapshot(thread: Optional[int]) -> List[Entry]:
     keep its variables: a file that it has written would not be closed in time. So the walk is made
     of iterators that are written in C, which run with no bytecode, and so no switch, in between.
     """
-    if _IS_FREE_THREADED:
+    if system.IS_FREE_THREADED:
         return _ask_faulthandler(thread)
     innermost = islice(map(methodcaller("get", thread), iter(sys._current_frames, None)), 1)
     outwards = accumulate(chain(innermost, repeat("f_back")), getattr)

@@ -17,6 +17,8 @@ if sys.platform == "win32":
 else:
     from .posix import *  # noqa: F403
 
+IS_FREE_THREADED = "free-threading" in sys.version  # The build counts, also with the GIL on.
+
 
 def readable(sources: Sequence[Readable], seconds: Optional[float]) -> List[Readable]:
     """As `connection.wait`, which never times out while a program has frozen `time.monotonic`."""

@@ -14,7 +14,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import Iterator, List, Optional, Sequence
 
-from .._base import processes
+from .._base import processes, system
 from .._base.frames import code_of, names_in
 from .._channel.link import OpenFile
 from .._contract import Config
@@ -40,12 +40,18 @@ def _obstacle(is_possible: bool, need: str) -> Optional[str]:
 # A pass can also begin in a fork hook, before any code of ours runs in the worker. For that time
 # the worker inherits a callback, which freezes first. Freezing or disabling in the main process
 # would change when that one collects.
+#
+# With the GIL, `gc.freeze` only moves a list. Free-threaded Python sets a bit in each object, so
+# each worker would at once copy the main process's heap: 50 MB for torch alone. Stock's workers do
+# not, so there we leave the collector alone.
 
 
 _threshold: Optional[int] = None  # the program's, while the collector is paused
 
 
 def garbage_obstacle() -> Optional[str]:
+    if system.IS_FREE_THREADED:
+        return _obstacle(False, "on free-threaded Python, gc.freeze would copy the whole heap")
     return _obstacle(hasattr(gc, "freeze"), "it needs gc.freeze, which came with Python 3.7")
 
 
