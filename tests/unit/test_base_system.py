@@ -17,14 +17,14 @@ from torchfix._base.system import PipeWakeup
 def test_each_platform_defines_the_whole_interface(module):
     def defined(name):
         tree = ast.parse(Path(system.__file__).with_name(f"{name}.py").read_bytes())
-        functions = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
+        named = {n.name for n in tree.body if isinstance(n, (ast.FunctionDef, ast.ClassDef))}
         statements = (n for n in tree.body if isinstance(n, (ast.Assign, ast.AnnAssign)))
         names = (n for each in statements for n in ast.walk(each) if isinstance(n, ast.Name))
-        return functions | {node.id for node in names if isinstance(node.ctx, ast.Store)}
+        return named | {node.id for node in names if isinstance(node.ctx, ast.Store)}
 
     sources = (path.read_text("utf-8") for path in Path(system.__file__).parents[1].rglob("*.py"))
     used = {name for source in sources for name in re.findall(r"(?<!`)\bsystem\.(\w+)", source)}
-    assert len(used) > 10 and used - {"readable", "LockWakeup", "PipeWakeup"} <= defined(module)
+    assert len(used) > 10 and used - defined("system") <= defined(module)
 
 
 def test_one_wait_takes_many_sockets_and_a_pipe():
