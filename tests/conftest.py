@@ -19,8 +19,10 @@ import compare  # noqa: E402
 
 HAS_TORCH = find_spec("torch") is not None
 START_METHOD = multiprocessing.get_all_start_methods()[0]  # Python's default
-# On a busy machine, spawned workers can still be importing 5 s after their loader was dropped.
-SLOW_SPAWN = re.compile(compare.SLOW_STOP.pattern + r"\n(.*in its set-up.\n)+  Ctrl-C.*\n")
+# On a busy machine, spawned workers can still be importing 5 s after their loader was dropped, or
+# have imported for so long that they are only then exiting.
+LATE = "set-up" if START_METHOD == "fork" else "(set-up|clean-up or its exit hooks)"
+SLOW_SPAWN = re.compile(compare.SLOW_STOP.pattern + rf"\n(.*in its {LATE}.\n)+  Ctrl-C.*\n")
 
 collect_ignore = [
     str(path)
