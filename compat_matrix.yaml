@@ -106,10 +106,10 @@ results:
   torch-2.1.2: {"passed": 971, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
   torch-2.2.2: {"passed": 970, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
   torch-2.3.1: {"passed": 970, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
-  torch-2.4.1: {"passed": 537, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2026-12-29"}
-  torch-2.5.1: {"passed": 537, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2026-12-29"}
-  torch-2.6.0: {"passed": 538, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2026-12-29"}
-  torch-2.7.1: {"passed": 538, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2026-12-29"}
+  torch-2.4.1: {"passed": 973, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-02"}
+  torch-2.5.1: {"passed": 973, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-02"}
+  torch-2.6.0: {"passed": 975, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-02"}
+  torch-2.7.1: {"passed": 975, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-02"}
   torch-2.8.0: {"passed": 974, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
   torch-2.9.1: {"passed": 973, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
   torch-2.10.0: {"passed": 973, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
@@ -119,9 +119,9 @@ results:
   torch-2.14.1: {"passed": 974, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
   torch-2.15.0: {"passed": 974, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
   torch-2.16.0: {"passed": 973, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
-  torch-2.14.1-freethreaded: {"passed": 537, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2026-12-29"}
+  torch-2.14.1-freethreaded: {"passed": 965, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-02"}
   torch-2.13.0-gvisor: {"passed": 911, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
-  torch-1.13.1-wine: {"passed": 321, "failed": 0, "doctor": "passes", "stock_fails": ["resume", "orphans"], "date": "2026-12-29"}
+  torch-1.13.1-wine: {"passed": 605, "failed": 0, "doctor": "passes", "stock_fails": ["resume", "orphans"], "date": "2027-01-02"}
   torch-2.14.1-wine: {"passed": 611, "failed": 0, "doctor": "passes", "stock_fails": ["resume", "orphans"], "date": "2027-01-01"}
   mxnet-1.3.1: {"passed": 275, "failed": 0, "date": "2027-01-01"}
   mxnet-1.4.1: {"passed": 276, "failed": 0, "date": "2027-01-01"}
