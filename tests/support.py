@@ -20,6 +20,7 @@ import pytest
 import torch
 
 from tools.mounts import mount_shared_memory
+from torchfix._base.system import IS_FREE_THREADED
 from torchfix._doctor import parts
 from torchfix._doctor.harness import KILL, TICK, Job, is_running
 from torchfix._doctor.parts import Samples, index_of, loader, say
@@ -35,7 +36,7 @@ RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
 _NAMES = "SIGINT SIGTERM SIGHUP SIGUSR1 SIGUSR2" if os.name == "posix" else "SIGINT SIGBREAK"
 GROUP = tuple(getattr(signal, name) for name in _NAMES.split())
 HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
-FREEZES = sys.version_info >= (3, 7) and HAS_GIL  # whether the fix `inherited_garbage` can work
+FREEZES = sys.version_info >= (3, 7) and not IS_FREE_THREADED  # whether `inherited_garbage` works
 OPTIONS = set(inspect.signature(torch.utils.data.DataLoader.__init__).parameters)
 Iterable = getattr(torch.utils.data, "IterableDataset", object)
 
@@ -53,7 +54,7 @@ posix = pytest.mark.posix
 linux = pytest.mark.linux
 native = pytest.mark.native
 freezes = pytest.mark.skipif(not FREEZES, reason="needs a gc.freeze that copies nothing")
-many_threads = pytest.mark.skipif(not HAS_GIL, reason="faulthandler's stacks stop at 100 threads")
+many_threads = pytest.mark.skipif(IS_FREE_THREADED, reason="faulthandler stops at 100 threads")
 gil_stacks = native("the kernel's counts, for the stack of a process that holds the GIL")
 CUT_SHORT = "torchfix: DataLoader workers were stopped at the end of their grace."
 # How the error of a worker that got KILL gives the cause.

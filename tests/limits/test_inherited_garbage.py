@@ -6,12 +6,12 @@ import threading
 import weakref
 
 import pytest
-from support import FREEZES, HAS_GIL, fix, freezes, job, linux, native, posix, results
+from support import FREEZES, IS_FREE_THREADED, fix, freezes, job, linux, native, posix, results
 
 import torchfix
 from torchfix._reports import probes
 
-ENOUGH = 50000 if HAS_GIL else 5000000  # new objects; free-threaded Python waits for megabytes
+ENOUGH = 5000000 if IS_FREE_THREADED else 50000  # new objects; that build waits for megabytes
 
 
 class Buffer:
@@ -96,4 +96,4 @@ def test_a_process_that_another_thread_forks_meanwhile_is_left_alone():
 def test_the_status_says_what_this_python_lacks():
     state = torchfix.status()["fixes"]["inherited_garbage"]
     assert state["on"] == FREEZES
-    assert state["on"] or ("Python 3.7" if HAS_GIL else "free-threaded") in state["reason"]
+    assert state["on"] or ("free-threaded" if IS_FREE_THREADED else "Python 3.7") in state["reason"]

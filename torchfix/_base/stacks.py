@@ -13,6 +13,7 @@ from . import files, system
 
 Entry = Tuple[str, int, str]  # a frame's file, line and function
 
+_THREAD = re.compile(r"^(Current thread 0x|Thread 0x|Stack \()", re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
 
 
@@ -41,7 +42,7 @@ def _ask_faulthandler(thread: Optional[int]) -> List[Entry]:
     with suppress(OSError), io.FileIO(files.shared_file(), "r+") as file:
         faulthandler.dump_traceback(file, all_threads=True)
         file.seek(0)
-        for text in file.readall().decode("ascii", "replace").split("\n\n"):
+        for text in by_thread(file.readall().decode("ascii", "replace")):
             if re.match(rf"(Current t|T)hread 0x0*{thread or 0:x} ", text):
                 return parse(text)
     return []
@@ -54,6 +55,12 @@ def dump(stack: List[Entry]) -> bytes:
     for file, line, function in stack[:100]:  # faulthandler's limit on frames
         lines.append(f'  File "{file}", line {line or 0} in {function}\n')
     return "".join(lines).encode("ascii", "backslashreplace")
+
+
+def by_thread(text: str) -> List[str]:
+    """The parts of a dump, one for each thread, newest first."""
+    starts = [match.start() for match in _THREAD.finditer(text)]
+    return [text[start:end] for start, end in zip(starts, [*starts[1:], len(text)])]
 
 
 def parse(text: str) -> List[Entry]:

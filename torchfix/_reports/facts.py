@@ -8,10 +8,11 @@ from contextlib import suppress
 from typing import Any, List, NamedTuple, Optional, Tuple, Union
 
 from .._base.protocols import TypedDict
+from .._base.stacks import Entry
 from .._channel.status import State
 from .._contract import EventKeys, Locate, Source
 
-Stack = Tuple[Tuple[str, int, str], ...]  # file, line and function, outermost first
+Stack = Tuple[Entry, ...]  # outermost first
 
 
 class SampleKeys(TypedDict):

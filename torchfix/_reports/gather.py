@@ -115,7 +115,7 @@ def is_paused(call: Call) -> bool:
     """Whether the calling thread is in a signal handler of the program's, or in a debugger."""
     stack = stacks.snapshot(call.thread)
     is_in_handler = any(deferral.runs_handler(file, function) for file, _, function in stack)
-    return is_in_handler or texts.in_debugger(tuple(reversed(stack)))
+    return is_in_handler or texts.in_debugger(stack)
 
 
 # The loaders of this process, as data.

@@ -116,12 +116,9 @@ def find_helper(pid: int) -> int:
     return 0
 
 
-_THREAD = re.compile(r"^(Current thread 0x|Thread 0x|Stack \()", re.MULTILINE)
-
-
 def parse_stack(dump: str, has_crashed: bool = False) -> Stack:
     """The stack of the thread that loads samples, or of the one that crashed."""
-    threads = _thread_dumps(dump)
+    threads = stacks.by_thread(dump)
     # The loading thread is the oldest, which faulthandler prints last.
     chosen = [text for text in threads if has_crashed and text.startswith("Current")]
     chosen = chosen or ([] if is_truncated(dump) else threads)
@@ -136,12 +133,7 @@ def parse_stack(dump: str, has_crashed: bool = False) -> Stack:
 
 def is_truncated(dump: str) -> bool:
     """faulthandler prints the newest 100 threads, and then a line of dots."""
-    return "\n..." in "".join(_thread_dumps(dump)[-1:])
-
-
-def _thread_dumps(dump: str) -> List[str]:
-    starts = [match.start() for match in _THREAD.finditer(dump)]
-    return [dump[start:end] for start, end in zip(starts, [*starts[1:], len(dump)])]
+    return "\n..." in "".join(stacks.by_thread(dump)[-1:])
 
 
 # Whether it waits for a lock that nothing can release.

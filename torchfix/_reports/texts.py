@@ -8,7 +8,7 @@ import os
 import sys
 from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 
-from .._base import signals, system
+from .._base import signals, stacks, system
 from .._channel.status import Order, State
 from . import probes
 from .facts import Outstanding, Stack, Worker, name_batch
@@ -27,7 +27,7 @@ def render_stack(stack: Stack, limit: int = 8, folder: str = "") -> List[str]:
     return lines
 
 
-def in_debugger(stack: Stack) -> bool:
+def in_debugger(stack: Sequence[stacks.Entry]) -> bool:
     for file, _, function in stack:
         name = os.path.basename(file)
         # Under a debugger every stack begins in it. These functions mean that it has stopped.
