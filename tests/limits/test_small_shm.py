@@ -251,3 +251,15 @@ def test_where_the_call_is_forbidden_the_status_and_the_error_say_what_they_did_
     with pytest.raises(RuntimeError, match=causes) as caught:
         check(WAYS["default"]())
     assert "Batches do not need" not in str(caught.value)
+
+
+@job
+def test_no_file_of_ours_ever_has_a_name_that_a_kill_could_leave_behind():
+    small_shm()
+    libc, on_create = ctypes.CDLL(None), 0x100
+    watch = libc.inotify_init1(os.O_NONBLOCK)
+    assert libc.inotify_add_watch(watch, b"/dev/shm", on_create) > 0
+    assert len(list(loader(Calls(4, scan)))) == 4
+    names = os.read(watch, 1 << 20)
+    assert b"sem." in names  # multiprocessing's locks
+    assert b"torchfix" not in names

@@ -215,6 +215,18 @@ def read_status(file: File) -> Tuple[Header, Rows]:
     return header, [(slot, slot.status(memory)) for slot in slots]
 
 
+def _open_new(count: int) -> List[File]:
+    """That many openings of a new file. `inspect` tells one such file from another by its label."""
+    with suppress(OSError), files.memory_file(STATUS_PREFIX + os.urandom(8).hex()) as file:
+        path = f"{system.PROC}/self/fd/{file.fileno()}"
+        return [File(os.open(path, os.O_RDWR)) for _ in range(count)]
+    # Outside Linux, or in a sandbox, it needs a name for a moment. A SIGKILL just then leaves an
+    # empty file, as it does with each of multiprocessing's locks.
+    descriptor, path = tempfile.mkstemp(prefix=STATUS_PREFIX, dir=files.shared_folder())
+    os.close(descriptor)
+    return list(map(File, system.reopen_and_remove(path, count)))
+
+
 class StatusFile:
     """Makes the file, and has an opening of it ready for each worker.
 
@@ -223,9 +235,7 @@ class StatusFile:
     """
 
     def __init__(self, workers: int) -> None:
-        descriptor, path = tempfile.mkstemp(prefix=STATUS_PREFIX, dir=files.shared_folder())
-        os.close(descriptor)
-        self._file, *others = map(File, system.reopen_and_remove(path, workers + 1))
+        self._file, *others = _open_new(workers + 1)
         self._openings = dict(enumerate(others))
         self._workers = workers
         # The rows are written now because, once shared memory is full, a first touch is a SIGBUS.

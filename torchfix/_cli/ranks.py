@@ -24,6 +24,7 @@ from .._channel.status import (
 from .._reports import gather, log, probes
 from .._reports.facts import Stack, Worker
 
+_STATUS_FILE = re.compile(rf"/(memfd:)?{STATUS_PREFIX}\w+ \(deleted\)$")
 _ANSWER_FILE = re.compile(rf"/memfd:{requests.NAME}-(\d+)-(\d+) ")
 _PATIENCE = 0.4
 _FOR_MEMORY = 2.0  # Reading the size of a process with 100 GB takes about half of this.
@@ -240,7 +241,7 @@ def _open(links: Dict[str, str], target: str) -> File:
 def status_files(links: Dict[str, str]) -> Dict[str, Tuple[Header, Rows]]:
     found = {}
     for target in links:
-        if os.path.basename(target).startswith(STATUS_PREFIX) and target.endswith(" (deleted)"):
+        if _STATUS_FILE.search(target):
             with suppress(OSError, ValueError):  # That loader is just starting, or has ended.
                 found[target] = read_status(_open(links, target))
     return found
