@@ -95,7 +95,7 @@ results:
   torch-1.4.0: {"passed": 931, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
   torch-1.5.1: {"passed": 942, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
   torch-1.6.0: {"passed": 942, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
-  torch-1.7.1: {"passed": 967, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
+  torch-1.7.1: {"passed": 971, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-02"}
   torch-1.8.1: {"passed": 968, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
   torch-1.9.1: {"passed": 968, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
   torch-1.10.2: {"passed": 953, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
@@ -120,7 +120,7 @@ results:
   torch-2.15.0: {"passed": 974, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
   torch-2.16.0: {"passed": 973, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
   torch-2.14.1-freethreaded: {"passed": 965, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-02"}
-  torch-2.13.0-gvisor: {"passed": 911, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-01"}
+  torch-2.13.0-gvisor: {"passed": 914, "failed": 0, "doctor": "passes", "stock_fails": ["ctrl_c", "resume", "sigterm", "orphans", "kept_batches"], "date": "2027-01-02"}
   torch-1.13.1-wine: {"passed": 605, "failed": 0, "doctor": "passes", "stock_fails": ["resume", "orphans"], "date": "2027-01-02"}
   torch-2.14.1-wine: {"passed": 611, "failed": 0, "doctor": "passes", "stock_fails": ["resume", "orphans"], "date": "2027-01-01"}
   mxnet-1.3.1: {"passed": 275, "failed": 0, "date": "2027-01-01"}
