@@ -73,6 +73,11 @@ def shared_file() -> int:
         return os.dup(file.fileno())
 
 
+def reopen(descriptor: int) -> int:
+    """Another opening of that file, with a position and locks of its own. It needs /proc."""
+    return os.open(f"{system.PROC}/self/fd/{descriptor}", os.O_RDWR)
+
+
 def write_at(descriptor: int, start: int, data: memoryview) -> None:
     while data:  # Linux writes less than 2 GB in one call.
         count = os.pwrite(descriptor, data, start)

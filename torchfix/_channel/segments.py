@@ -79,10 +79,6 @@ def may_keep_map() -> bool:
     return not lacks_maps(sys.getrefcount(_counted))
 
 
-def _reopen(descriptor: int) -> int:
-    return os.open(f"/proc/self/fd/{descriptor}", os.O_RDWR)
-
-
 @contextmanager
 def closing(descriptor: int) -> Iterator[int]:
     try:
@@ -129,7 +125,7 @@ class Segment:
         """A new opening, for the caller to close. Until all its copies have gone, this is taken."""
         import fcntl
 
-        opening = _reopen(self.descriptor)
+        opening = files.reopen(self.descriptor)
         fcntl.flock(opening, fcntl.LOCK_SH)
         return opening
 
@@ -247,7 +243,7 @@ def receive(reference: pickling.Reference, pooled: List[int], is_private: bool) 
         facts = os.fstat(opening)
         if not is_private and facts.st_ino in pooled:
             # The lasting map is of another opening, or it would keep the lock for good.
-            with suppress(OSError), closing(_reopen(opening)) as unlocked:
+            with suppress(OSError), closing(files.reopen(opening)) as unlocked:
                 memory = _mapped(unlocked, facts.st_size, maps.get(facts.st_ino))
                 maps[facts.st_ino] = memory
                 return _locked_by(noted(map_file(opening, 1)), memory, facts.st_size)

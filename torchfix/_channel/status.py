@@ -218,8 +218,7 @@ def read_status(file: File) -> Tuple[Header, Rows]:
 def _open_new(count: int) -> List[File]:
     """That many openings of a new file. `inspect` tells one such file from another by its label."""
     with suppress(OSError), files.memory_file(STATUS_PREFIX + os.urandom(8).hex()) as file:
-        path = f"{system.PROC}/self/fd/{file.fileno()}"
-        return [File(os.open(path, os.O_RDWR)) for _ in range(count)]
+        return [File(files.reopen(file.fileno())) for _ in range(count)]
     # Outside Linux, or in a sandbox, it needs a name for a moment. A SIGKILL just then leaves an
     # empty file, as it does with each of multiprocessing's locks.
     descriptor, path = tempfile.mkstemp(prefix=STATUS_PREFIX, dir=files.shared_folder())
